@@ -1,0 +1,58 @@
+"""Train medical image classifiers that resist adversarial perturbation, attack them, and report it.
+
+Names are imported on first use, so that `medrobust --help` does not wait for PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from medrobust.errors import InputError
+from medrobust.version import __version__
+
+if TYPE_CHECKING:
+    from medrobust import attacks, objectives
+    from medrobust.api import Result, audit, demo, load_dataset, predict, study, train
+    from medrobust.data.dataset import Dataset
+    from medrobust.data.decode import read_image
+    from medrobust.models.classifier import Classifier, load_model
+    from medrobust.threat import Threat
+
+__all__ = [
+    "Classifier",
+    "Dataset",
+    "InputError",
+    "Result",
+    "Threat",
+    "__version__",
+    "attacks",
+    "audit",
+    "demo",
+    "load_dataset",
+    "load_model",
+    "objectives",
+    "predict",
+    "read_image",
+    "study",
+    "train",
+]
+
+_SUBPACKAGES = ("attacks", "objectives")
+_HOMES = {
+    "Classifier": "models.classifier",
+    "load_model": "models.classifier",
+    "Dataset": "data.dataset",
+    "read_image": "data.decode",
+    "Threat": "threat",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in _SUBPACKAGES:
+        return import_module(f"medrobust.{name}")
+    if name in __all__:
+        return getattr(import_module(f"medrobust.{_HOMES.get(name, 'api')}"), name)
+    raise AttributeError(f"module 'medrobust' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

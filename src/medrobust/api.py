@@ -1,0 +1,202 @@
+"""The public functions, and the result that audits and studies return."""
+
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Unpack
+
+import pandas as pd
+import torch
+from torch import nn
+
+from medrobust.data import loading
+from medrobust.data.dataset import Dataset
+from medrobust.data.phantoms import write_phantoms
+from medrobust.data.source import TableOptions
+from medrobust.devices import choose_device
+from medrobust.errors import InputError
+from medrobust.evaluation.audit import AuditSettings, audit_model
+from medrobust.evaluation.cases import Data, select_cases
+from medrobust.evaluation.provenance import describe_run
+from medrobust.evaluation.results import Results, combine, tabulate
+from medrobust.models.classifier import Classifier
+from medrobust.models.file import weights_digest
+from medrobust.models.prediction import predict_files
+from medrobust.progress import Progress
+from medrobust.studies.plan import THESIS_LARGEST_EPS, THESIS_METHODS, THESIS_REPEATS, eps_grid, plan_study
+from medrobust.studies.run import run_study
+from medrobust.threat import Threat, parse_eps
+from medrobust.training.job import Job, prepared_for
+from medrobust.training.recipe import THESIS_EPS, Choices
+
+Eps = float | str
+Device = str | torch.device | None
+
+
+class Result(Results):
+    """The tables of an audit or a study."""
+
+    def save(self, folder: str | Path) -> Path:
+        """Write report.html, results.csv, images.csv and run.json. Returns the report's path."""
+        from medrobust.report.saving import save_results
+
+        return save_results(self, Path(folder))
+
+
+def load_dataset(
+    path: str | Path,
+    *,
+    size: int | None = None,
+    channels: int | None = None,
+    positive: str | int | None = None,
+    images: str | Path | None = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    progress: bool | None = None,
+) -> Dataset:
+    """Open a .npz file, a folder of class folders, or a label table. Images are decoded once, into a cache.
+
+    `size` defaults to a .npz file's own, and otherwise to 224. `positive` names the disease.
+    """
+    options = TableOptions(images, image_column, label_column, group_column)
+    return loading.load(
+        Path(path), options, size=size, channels=channels, positive=_name(positive), progress=Progress(progress)
+    )
+
+
+def train(
+    data: Dataset,
+    method: str,
+    threat: Threat | None = None,
+    *,
+    out: str | Path | None = None,
+    preset: str = "default",
+    seed: int = 0,
+    resplit: bool = False,
+    device: Device = None,
+    fast: bool = True,
+    progress: bool | None = None,
+    **choices: Unpack[Choices],
+) -> Classifier:
+    """Train one model. With `out`, it is saved there, and the same call resumes from the last epoch's checkpoint."""
+    reporter, where = Progress(progress), choose_device(device)
+    data = prepared_for(preset, _require_dataset(data), reporter)
+    job = Job.plan(data, method, threat, preset=preset, choices=choices, seed=seed, resplit=resplit, fast=fast)
+    reporter.say(job.description)
+    return job.run(Path(out) if out else None, where, reporter, method).model
+
+
+def audit(
+    model: nn.Module,
+    data: Data,
+    eps: Eps | Iterable[Eps],
+    *,
+    norm: str = "linf",
+    attacks: str | Sequence[str] = ("fgsm", "pgd"),
+    steps: int = 10,
+    positive: str | int | None = None,
+    name: str = "model",
+    batch_size: int | None = None,
+    seed: int = 0,
+    device: Device = None,
+    fast: bool = True,
+    progress: bool | None = None,
+) -> Result:
+    """Attack a model that maps images in [0, 1] to logits, at each ε. The model is left as it was.
+
+    `data` is a Dataset, whose test split is used if it has one, or a pair of tensors (images, labels).
+    """
+    started, reporter, where = time.perf_counter(), Progress(progress), choose_device(device)
+    settings = AuditSettings(_eps_list(eps), norm, _names(attacks), steps, True, batch_size, seed, fast)
+    cases = select_cases(model, data, _name(positive), reporter)
+    findings = audit_model(model, cases, settings, where, reporter, f"Attacking {name}")
+    tables = tabulate(name, 0, findings, settings, {"weights_digest": weights_digest(model.state_dict())})
+    return _result([tables], describe_run("audit", data, settings, where, time.perf_counter() - started))
+
+
+def study(
+    data: Dataset,
+    methods: str | Sequence[str] = THESIS_METHODS,
+    threat: Threat | None = None,
+    *,
+    repeats: int | None = None,
+    audit_eps: Eps | Iterable[Eps] | None = None,
+    attacks: str | Sequence[str] = ("fgsm", "pgd"),
+    steps: int = 10,
+    out: str | Path | None = None,
+    preset: str = "default",
+    seed: int = 0,
+    resplit: bool = False,
+    device: Device = None,
+    fast: bool = True,
+    progress: bool | None = None,
+    **choices: Unpack[Choices],
+) -> Result:
+    """Train each method `repeats` times against `threat`, and audit every model on its test split.
+
+    `audit_eps` defaults to ten steps up to the threat's ε. With `out`, models and results are saved there, and the
+    same call goes on from where it stopped.
+    """
+    started, reporter, where = time.perf_counter(), Progress(progress), choose_device(device)
+    thesis, folder = preset == "thesis", Path(out) if out else None
+    if threat is None and not thesis:
+        raise InputError("A study needs an ε to train against and to attack with, such as --eps 1/255.")
+    threat = threat or Threat(THESIS_EPS)
+    if audit_eps is None:
+        audit_eps = eps_grid(max(float(threat.eps), THESIS_LARGEST_EPS if thesis else 0))
+    settings = AuditSettings(_eps_list(audit_eps), threat.norm, _names(attacks), steps, not thesis, None, seed, fast)
+    data = prepared_for(preset, _require_dataset(data), reporter)
+
+    def job(method: str, repeat: int) -> Job:
+        return Job.plan(
+            data, method, threat, preset=preset, choices=choices, seed=seed + repeat, resplit=resplit, fast=fast
+        )
+
+    if repeats is None:
+        repeats = THESIS_REPEATS if thesis else 3
+    entries = plan_study(_names(methods), repeats, job, folder)
+    reporter.say(entries[0].job.description)
+    parts = run_study(entries, settings, where, reporter)
+    run = describe_run("study", data, settings, where, time.perf_counter() - started)
+    result = _result(parts, run | {"methods": _names(methods), "repeats": repeats, "resplit": resplit})
+    if folder:
+        result.save(folder)
+    return result
+
+
+def predict(model: Classifier, images: str | Path | Iterable[str | Path]) -> pd.DataFrame:
+    """A row for each image file: `image`, `prediction`, and `p(CLASS)` for each class."""
+    return predict_files(model, [Path(path) for path in ([images] if isinstance(images, str | Path) else images)])
+
+
+def demo(out: str | Path, *, device: Device = None, progress: bool | None = None) -> Result:
+    """The thesis's five methods on synthetic chest phantoms. It needs no download."""
+    phantoms = Path(out) / "synthetic-phantoms.npz"
+    if not phantoms.exists():
+        write_phantoms(phantoms)
+    data = load_dataset(phantoms, progress=progress)
+    return study(data, threat=Threat(4 / 255), repeats=2, epochs=8, out=out, device=device, progress=progress)
+
+
+def _result(parts: Sequence[Results], run: dict[str, object]) -> Result:
+    return Result(**vars(combine(parts, run)))
+
+
+def _require_dataset(data: Dataset) -> Dataset:
+    if not isinstance(data, Dataset):
+        raise InputError("Training data must come from load_dataset. For tensors, use an objective in your own loop.")
+    return data
+
+
+def _eps_list(eps: Eps | Iterable[Eps]) -> list[float]:
+    values = _names(eps) if isinstance(eps, str) else eps if isinstance(eps, Iterable) else [eps]
+    return [parse_eps(value) for value in values]
+
+
+def _names(names: str | Sequence[str]) -> list[str]:
+    return [name.strip() for name in (names.split(",") if isinstance(names, str) else names) if name.strip()]
+
+
+def _name(label: str | int | None) -> str | None:
+    return None if label is None else str(label)

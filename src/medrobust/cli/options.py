@@ -1,0 +1,41 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Data = Annotated[Path, Argument(metavar="DATA", help="A .npz file, a folder of class folders, or a .csv label table.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A model.safetensors file written by medrobust.")]
+Out = Annotated[Path, Option(metavar="DIR", help="The folder to write to.")]
+
+TrainingEps = Annotated[
+    str | None,
+    Option(metavar="E", help="The perturbation to train against, as 0.004 or 1/255. Pixels run from 0 to 1."),
+]
+Norm = Annotated[str, Option(metavar="linf|l2|l1", help="The ball that the perturbation lies in.")]
+Attacks = Annotated[str, Option(metavar="A,A", help="Any of fgsm, pgd and bim.")]
+Steps = Annotated[int, Option(metavar="N", help="Steps of each PGD attack in the audit.")]
+
+Preset = Annotated[str, Option(metavar="default|thesis", help="The training recipe.")]
+Arch = Annotated[
+    str | None,
+    Option(metavar="NAME", help="small-cnn, thesis-resnet18 or a timm model. Default: thesis-resnet18 from 64 px up."),
+]
+Pretrained = Annotated[bool, Option(help="Start from downloaded ImageNet weights, if the architecture has any.")]
+Size = Annotated[int | None, Option(metavar="PX", help="Resize to this square. Default: a .npz file's own, else 224.")]
+Epochs = Annotated[int | None, Option(metavar="N", help="Default: 10, or more for a small data set.")]
+BatchSize = Annotated[int | None, Option(metavar="N", help="Images in a batch.")]
+LearningRate = Annotated[float | None, Option(metavar="RATE", help="Default: 0.0003 if pretrained, else 0.002.")]
+Augment = Annotated[str | None, Option(metavar="none|shifts|turns", help="Default: turns for colour, shifts for grey.")]
+Resplit = Annotated[bool, Option("--resplit", help="Ignore the split that the data declares, and draw a new one.")]
+
+Positive = Annotated[str | None, Option(metavar="CLASS", help="The class that is the disease.")]
+Images = Annotated[Path | None, Option(metavar="DIR", help="A label table's images. Default: the table's folder.")]
+ImageColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of file names.")]
+LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of classes.")]
+GroupColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of patients or lesions.")]
+
+Seed = Annotated[int, Option(metavar="N", min=0, max=2**32, help="Seeds every random choice.")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to compute.")]
+Fast = Annotated[bool, Option(help="--no-fast runs plain float32 PyTorch, for debugging.")]

@@ -1,0 +1,52 @@
+"""Training batches: drawn so that every class counts the same, and augmented on the device."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from medrobust.data.dataset import Dataset
+
+Augmentation = Callable[[Tensor], Tensor]
+
+
+def _turns(x: Tensor) -> Tensor:
+    """One of the eight right-angle turns and mirrors for each image."""
+    out = torch.empty_like(x)
+    variants = torch.randint(8, (len(x),))
+    for variant in range(8):
+        rows = (variants == variant).nonzero().squeeze(1).to(x.device, non_blocking=True)
+        turned = x[rows].rot90(variant % 4, (2, 3))
+        out[rows] = turned.flip(3) if variant >= 4 else turned
+    return out
+
+
+def _shifts(x: Tensor) -> Tensor:
+    """Up to a sixteenth of the side, by whole pixels. Left stays left, as it must in a chest X-ray."""
+    size = x.shape[-1]
+    reach = max(1, size // 16)
+    windows = F.pad(x, (reach,) * 4, mode="replicate").unfold(2, size, 1).unfold(3, size, 1)
+    top, left = torch.randint(2 * reach + 1, (2, len(x))).to(x.device, non_blocking=True)
+    return windows[torch.arange(len(x), device=x.device), :, top, left]
+
+
+AUGMENTATIONS: dict[str, Augmentation] = {"none": lambda x: x, "shifts": _shifts, "turns": _turns}
+
+
+def balanced_order(labels: Tensor, count: int) -> Tensor:
+    """`count` rows, equally many of each class. No image comes again before all of its class have come."""
+    members = [(labels == label).nonzero().squeeze(1) for label in labels.unique()]
+    each = -(-count // len(members))
+    draws = [
+        torch.cat([rows[torch.randperm(len(rows))] for _ in range(-(-each // len(rows)))])[:each] for rows in members
+    ]
+    return torch.cat(draws)[torch.randperm(each * len(members))[:count]]
+
+
+def training_batches(
+    data: Dataset, steps: int, batch_size: int, augment: Augmentation, device: torch.device
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """One epoch. Every batch is full, so that a compiled step sees one shape."""
+    for rows in balanced_order(data.labels, steps * batch_size).view(steps, batch_size):
+        yield augment(data.images(rows.numpy(), device)), data.labels[rows].to(device, non_blocking=True)

@@ -1,0 +1,25 @@
+"""Recognising the same picture again, under any name."""
+
+import hashlib
+
+import numpy as np
+from torch import Tensor
+
+from medrobust.data.decode import Picture
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def picture_digest(picture: Picture) -> str:
+    """The same for a picture in 8 or 16 bits, and for grey in one channel or three."""
+    if len(picture) == 3 and (picture[0] == picture[1:]).all():
+        picture = picture[:1]
+    wide = picture.astype("<u2") * 257 if picture.dtype == np.uint8 else picture.astype("<u2")
+    return digest(wide.tobytes())
+
+
+def tensor_digests(x: Tensor) -> list[str]:
+    """`picture_digest` of images in [0, 1]."""
+    return [picture_digest(np.rint(image.detach().cpu().double().numpy() * 65535).astype(np.uint16)) for image in x]

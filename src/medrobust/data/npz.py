@@ -1,0 +1,109 @@
+"""MedMNIST-style archives: `train_images`, `train_labels`, and the same for `val` and `test`."""
+
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from medrobust.data.source import Source, TableOptions, stamp_files
+from medrobust.errors import InputError
+
+_SPLITS = ("train", "val", "test")
+# These files store only numbers, and in BreastMNIST the disease is class 0.
+_MEDMNIST = {
+    "pneumoniamnist": (["normal", "pneumonia"], "pneumonia"),
+    "breastmnist": (["malignant", "normal or benign"], "malignant"),
+}
+
+
+def read_npz(path: Path, options: TableOptions) -> Source | None:
+    if path.suffix.lower() != ".npz":
+        return None
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        keys = {name.removesuffix(".npy") for name in archive.namelist()}
+        splits = [split for split in _SPLITS if f"{split}_images" in keys]
+        if not splits:
+            raise ValueError(f"it has no train_images or test_images, only {', '.join(sorted(keys)) or 'nothing'}")
+        shapes = {split: _image_shape(archive, split) for split in splits}
+        rows = pd.concat([_rows(archive, keys, split, shapes[split][0]) for split in splits], ignore_index=True)
+        classes, positive = _MEDMNIST.get(re.split("[^a-z]", path.stem.lower())[0], (None, None))
+        if "class_names" in keys:
+            classes, positive = _text(_array(archive, "class_names")), None
+        if classes and not rows.label.isin(classes).all():
+            names = {str(number): name for number, name in enumerate(classes)}
+            if unknown := set(rows.label) - set(names):
+                raise ValueError(f"label {min(unknown)} has no name among {classes}")
+            rows["label"] = rows.label.map(names)
+
+    def originals() -> Iterator[NDArray[Any]]:
+        with _reading(path), zipfile.ZipFile(path) as archive:
+            for split in splits:
+                yield from _stream(archive, f"{split}_images")
+
+    size = max(shapes[splits[0]][1:3])
+    return Source(rows, originals, stamp_files([path]), size, classes, positive, synthetic="synthetic" in keys)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} cannot be read as a data set: {str(error).rstrip('.')}.") from error
+
+
+def _rows(archive: zipfile.ZipFile, keys: set[str], split: str, count: int) -> pd.DataFrame:
+    if f"{split}_labels" not in keys:
+        raise ValueError(f"it has {split}_images but no {split}_labels")
+    columns: dict[str, object] = {"image": [f"{split}/{row}" for row in range(count)], "group": "", "split": split}
+    for column, key in (("label", f"{split}_labels"), ("group", f"{split}_groups"), ("image", f"{split}_ids")):
+        if key in keys:
+            values = _array(archive, key)
+            if values.size != count:
+                raise ValueError(f"{key} has shape {values.shape}, not one value for each of {count} images")
+            if column == "label" and values.dtype.kind in "fi" and not ((values >= 0) & (values % 1 == 0)).all():
+                raise ValueError(f"{key} holds values that are not class numbers")
+            columns[column] = _text(values.astype(int) if column == "label" and values.dtype.kind in "fb" else values)
+    return pd.DataFrame(columns, index=range(count), dtype=str)
+
+
+def _text(values: NDArray[Any]) -> list[str]:
+    return list(map(str, values.reshape(-1).astype(str)))
+
+
+def _array(archive: zipfile.ZipFile, key: str) -> NDArray[Any]:
+    with archive.open(f"{key}.npy") as member:
+        return npy.read_array(member, allow_pickle=False)
+
+
+def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+    return read(member)
+
+
+def _image_shape(archive: zipfile.ZipFile, split: str) -> tuple[int, ...]:
+    with archive.open(f"{split}_images.npy") as member:
+        shape, _, dtype = _header(member)
+    if dtype.hasobject or not (len(shape) == 3 or (len(shape) == 4 and shape[3] in (1, 3))) or 0 in shape[1:]:
+        raise ValueError(f"{split}_images must be numbers of shape (N, H, W) or (N, H, W, 3), not {dtype} {shape}")
+    return shape
+
+
+def _stream(archive: zipfile.ZipFile, key: str) -> Iterator[NDArray[Any]]:
+    """One image at a time, so that the archive may be larger than memory."""
+    with archive.open(f"{key}.npy") as member:
+        (count, *shape), column_major, dtype = _header(member)
+        if column_major:
+            yield from _array(archive, key)
+            return
+        for _ in range(count):
+            yield np.frombuffer(member.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)

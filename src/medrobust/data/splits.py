@@ -1,0 +1,58 @@
+"""Stratified splits that keep each patient, lesion and picture on one side."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from medrobust.data.dataset import Dataset
+from medrobust.errors import InputError
+
+TEST_SHARE = 0.2
+VALIDATION_SHARE = 0.1
+
+
+class Splits(NamedTuple):
+    train: Dataset
+    val: Dataset
+    test: Dataset
+
+
+def make_splits(data: Dataset, seed: int, *, resplit: bool = False) -> Splits:
+    """Keep the splits that the data declares, unless told to `resplit`, and cut the missing ones from the rest."""
+    if len(data.classes) < 2:
+        raise InputError(f"{data.name} has only the class {data.classes[0]!r}. Training needs at least two.")
+    random = np.random.default_rng(seed)
+    sides = np.full(len(data), "train") if resplit else data.rows.split.replace("", "train").to_numpy(str).astype("U5")
+    for side, share in (("test", TEST_SHARE), ("val", VALIDATION_SHARE)):
+        if side not in sides:
+            rest = np.flatnonzero(sides == "train")
+            sides[rest[_draw(data.rows.iloc[rest], share, random)]] = side
+    splits = Splits(*(data.subset(sides == side) for side in Splits._fields))
+    if absent := [name for name in data.classes if name not in set(splits.train.rows.label)]:
+        raise InputError(f"{data.name} has no training images of class {', '.join(map(repr, absent))}.")
+    if not len(splits.val) or not len(splits.test):
+        raise InputError(f"{data.name} is too small to split: it needs three patients or images of some class.")
+    return splits
+
+
+def _draw(rows: pd.DataFrame, share: float, random: np.random.Generator) -> NDArray[Any]:
+    """A mask of whole units that holds about `share` of each class."""
+    counts = rows.groupby(["unit", "label"]).size().unstack(fill_value=0)
+    table = counts.to_numpy()
+    taken = np.zeros(len(table), bool)
+    decided = np.zeros(len(table), bool)
+    # Rarest class first, since a unit with two classes matters more to the rarer.
+    for column in np.argsort(table.sum(0), kind="stable"):
+        sizes = table[:, column]
+        candidates = random.permutation(np.flatnonzero((sizes > 0) & ~decided))
+        decided[candidates] = True
+        have, want = sizes[taken].sum(), share * sizes.sum()
+        spare = len(candidates) - 1  # one always stays to train on
+        for unit in candidates:
+            if spare > 0 and have + sizes[unit] / 2 <= want:
+                taken[unit], have, spare = True, have + sizes[unit], spare - 1
+        if have == 0 and spare > 0:
+            taken[candidates[sizes[candidates].argmin()]] = True
+    return rows.unit.isin(counts.index[taken]).to_numpy()

@@ -1,0 +1,68 @@
+"""Whether a speed-up repays its set-up.
+
+Decisions rest on counted arithmetic, never on a clock, so the same run takes the same path every time.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from medrobust.models.modes import evaluating
+
+# Rough rates of the uncompiled engine. Only their order of magnitude matters.
+_FLOPS_PER_CPU_THREAD = 3e11
+_FLOPS_PER_GPU = 1e14
+_SECONDS_PER_LAYER = 4e-5
+_SHARE_SAVED_BY_COMPILING = {"cpu": 0.15, "cuda": 0.5}
+_COMPILE_SECONDS_PER_LAYER_PASS = 0.2
+_LEAST_FLOPS_FOR_HALF = 2e8
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The price of one forward pass over one batch."""
+
+    flops: float
+    layers: int
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def measure(cls, model: nn.Module, x: Tensor) -> "Cost":
+        sample = x[:2].detach()
+        counter = FlopCounterMode(display=False)
+        with evaluating(model), torch.no_grad(), counter:
+            model(sample)
+        layers = sum(next(module.children(), None) is None for module in model.modules())
+        return cls(counter.get_total_flops() * len(x) / len(sample), layers, x.device, x.dtype)
+
+    def half(self, *, gradients_of_weights: bool) -> torch.dtype | None:
+        """The 16-bit type to compute in, if the hardware has one and the model is large enough to gain."""
+        if self.dtype != torch.float32 or self.flops < _LEAST_FLOPS_FOR_HALF:
+            return None
+        if self.device.type == "cuda":
+            # float16 is the more exact, but only bfloat16 trains without loss scaling.
+            if not gradients_of_weights:
+                return torch.float16
+            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else None
+        return torch.bfloat16 if self.device.type == "cpu" and _cpu_has_bfloat16() else None
+
+    def repays_folding(self, passes: float) -> bool:
+        return self._seconds(passes) > 0.01 * self.layers + 0.3
+
+    def repays_compiling(self, passes: float, passes_per_call: float) -> bool:
+        saved = self._seconds(passes) * _SHARE_SAVED_BY_COMPILING.get(self.device.type, 0)
+        return saved > 15 + _COMPILE_SECONDS_PER_LAYER_PASS * self.layers * passes_per_call
+
+    def _seconds(self, passes: float) -> float:
+        rate = _FLOPS_PER_GPU if self.device.type == "cuda" else _FLOPS_PER_CPU_THREAD * torch.get_num_threads()
+        return passes * (self.flops / rate + self.layers * _SECONDS_PER_LAYER)
+
+
+def _cpu_has_bfloat16() -> bool:
+    """In hardware: emulated, it is slower than float32."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.cpu._is_avx512_bf16_supported()

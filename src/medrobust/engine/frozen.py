@@ -1,0 +1,143 @@
+"""A frozen view of a model, for attacks: outputs and input gradients, and nothing else."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from medrobust.devices import full_precision
+from medrobust.engine.compiling import Compiled
+from medrobust.engine.cost import Cost
+from medrobust.engine.folded import FoldedGraph
+from medrobust.engine.rewrites import Network, rewritten
+from medrobust.engine.tracing import signature
+from medrobust.models.modes import evaluating
+
+Score = Callable[[Tensor, Tensor], Tensor]
+"""(output, y) -> one number for each image."""
+
+_FLOAT16_GAIN = 256.0  # lifts input gradients out of float16's underflow
+log = logging.getLogger(__name__)
+
+
+class Frozen(Protocol):
+    @property
+    def is_exact(self) -> bool:
+        """Whether it computes in the model's own precision."""
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def gradient(self, score: Score, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's score, and the score's gradient with respect to that image."""
+
+
+class Exact:
+    """The model itself, in evaluation mode and full precision. Every verdict comes from here."""
+
+    is_exact = True
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with evaluating(self._model), full_precision(x.device), torch.no_grad():
+            return self._model(x)  # type: ignore[no-any-return]
+
+    def gradient(self, score: Score, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        with evaluating(self._model), full_precision(x.device):
+            return _gradient(self._model, score, x, y, None)
+
+
+class Freezer:
+    """Makes fast frozen views of one model, and keeps its graphs from one set of weights to the next.
+
+    `planned_passes` counts the forward and backward passes over a batch that are to come. Without a plan,
+    the freezer goes by those made so far.
+    """
+
+    def __init__(self, *, fast: bool = True, planned_passes: float | None = None) -> None:
+        self.fast = fast
+        self.planned_passes = planned_passes
+        self._signature: Hashable = None
+
+    @contextmanager
+    def freeze(self, model: nn.Module, x: Tensor, passes: float = 0) -> Iterator[Frozen]:
+        """A view with the model's present weights, for `passes` passes over batches like `x`."""
+        if not self.fast:
+            yield Exact(model)
+            return
+        with evaluating(model):
+            if (current := signature(model, x)) != self._signature:
+                self._signature, self._plan = current, _Plan(model, x)
+            plan = self._plan
+            plan.passes += passes * len(x) / plan.batch_size
+            plan.upgrade(model, x, plan.passes if self.planned_passes is None else self.planned_passes)
+            yield _Fast(model, plan)
+
+
+class _Plan:
+    """What is kept between views. It does not refer to the model."""
+
+    def __init__(self, model: nn.Module, x: Tensor) -> None:
+        self.cost = Cost.measure(model, x)
+        self.half = self.cost.half(gradients_of_weights=False)
+        self.batch_size = len(x)
+        self.passes = 0.0
+        self.graph: FoldedGraph | None = None
+        self.compiled: dict[Score, Compiled] | None = None
+        self._tried_folding = False
+
+    def upgrade(self, model: nn.Module, x: Tensor, passes: float) -> None:
+        if not self._tried_folding and self.cost.repays_folding(passes):
+            self._tried_folding = True
+            try:
+                self.graph = FoldedGraph(model, x)
+            except Exception as error:  # torch.export has no one error for "cannot trace this"
+                log.info("Running unfolded: %s", error)
+        if self.graph and self.compiled is None and self.cost.repays_compiling(passes, 2):
+            self.compiled = defaultdict(Compiled)
+
+
+class _Fast:
+    def __init__(self, model: nn.Module, plan: _Plan) -> None:
+        self._model = model
+        self._plan = plan
+        self._weights = plan.graph.weights(model, plan.half) if plan.graph else []
+        self.is_exact = plan.half is None and plan.cost.device.type == "cpu"  # a GPU may use TF32
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self._network(self._weights)(x)
+
+    def gradient(self, score: Score, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        def flat(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+            x, y, *weights = inputs
+            return _gradient(self._network(weights), score, x, y, self._plan.half)
+
+        size, count = self._plan.batch_size, len(x)
+        if self._plan.compiled is not None and size * (0.5 if x.is_cuda else 0.85) <= count <= size:
+            rows = torch.arange(size, device=x.device) % count  # repeats fill the one compiled shape
+            batch = [x.contiguous(), y] if count == size else [x[rows].contiguous(), y[rows]]
+            if outputs := self._plan.compiled[score](flat, [*batch, *self._weights], self._model, x):
+                return outputs[0][:count], outputs[1][:count]
+        return flat([x, y, *self._weights])
+
+    def _network(self, weights: list[Tensor]) -> Network:
+        return rewritten(partial(self._plan.graph, weights) if self._plan.graph else self._model, self._plan.half)
+
+
+def _gradient(network: Network, score: Score, x: Tensor, y: Tensor, half: torch.dtype | None) -> tuple[Tensor, Tensor]:
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        scores = score(network(x), y)
+        if not scores.requires_grad:
+            return scores, torch.zeros_like(x)
+        gain = _FLOAT16_GAIN if half == torch.float16 else 1.0
+        (gradient,) = torch.autograd.grad(scores.sum() * gain, x, materialize_grads=True)
+    gradient = gradient.contiguous()
+    return scores.detach(), gradient if gain == 1 else gradient / gain

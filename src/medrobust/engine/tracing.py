@@ -1,0 +1,56 @@
+"""When a recorded graph may stand in for a model's Python."""
+
+import random
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
+_PLAIN = (bool, int, float, str, tuple, type(None))
+
+
+class UntraceableError(Exception):
+    """The model does something in Python that a graph would leave out."""
+
+
+def signature(model: nn.Module, x: Tensor) -> Hashable:
+    """Everything that a graph bakes in, but for the batch size. A graph is dropped when this changes."""
+    parts: list[object] = [x.shape[1:], x.dtype, x.device]
+    for module in model.modules():
+        attributes = vars(module)
+        parts += [id(module), *(len(attributes[hooks]) for hooks in _HOOKS)]
+        parts += [_setting(value) for name, value in attributes.items() if not name.startswith("_")]
+    parts += [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in state(model).values()]
+    return tuple(parts)
+
+
+def _setting(value: object) -> object:
+    if isinstance(value, _PLAIN) and not (isinstance(value, tuple) and any(isinstance(v, Tensor) for v in value)):
+        return value
+    return id(value)
+
+
+def state(model: nn.Module) -> dict[str, Tensor]:
+    """The live parameters and buffers. Graphs take them as inputs, so they never hold stale weights."""
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+@contextmanager
+def recording(model: nn.Module, x: Tensor) -> Iterator[None]:
+    """Trace `model` inside this block. It raises if the graph cannot be trusted."""
+    for module in model.modules():
+        if isinstance(module, _WRAPPERS) or any(vars(module)[hooks] for hooks in _HOOKS):
+            raise UntraceableError(f"{type(module).__name__} has hooks or wraps another model")
+    before = signature(model, x), _python_random_state()
+    yield
+    if (signature(model, x), _python_random_state()) != before:
+        raise UntraceableError("the model changes its attributes, or draws random numbers outside PyTorch")
+
+
+def _python_random_state() -> tuple[object, ...]:
+    _, keys, *position = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), *position

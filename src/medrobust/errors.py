@@ -1,0 +1,26 @@
+"""Errors that are the user's to fix. The command line prints them without a traceback."""
+
+from collections.abc import Collection, Sequence
+
+
+class InputError(ValueError):
+    """A file or setting cannot be used. The message names it and the cause."""
+
+
+def require_choice(what: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"Unknown {what} {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def require_positive(**settings: float | None) -> None:
+    for name, value in settings.items():
+        if value is not None and not 0 < value < float("inf"):
+            raise InputError(f"The {name.replace('_', ' ')} must be above zero, not {value}.")
+
+
+def listing(heading: str, problems: Sequence[str], most: int = 20) -> str:
+    """One message for many problems, so that they can all be fixed in one go."""
+    lines = [heading, *(f"  {problem}" for problem in problems[:most])]
+    if len(problems) > most:
+        lines.append(f"  ... and {len(problems) - most} more")
+    return "\n".join(lines)

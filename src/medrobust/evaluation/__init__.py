@@ -1,0 +1,1 @@
+"""Verdicts, clinical metrics and their intervals."""

@@ -1,0 +1,1 @@
+"""Classifiers, their margin, and their file."""

@@ -1,0 +1,82 @@
+"""Networks by name: two of our own, and every timm model."""
+
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from medrobust.errors import InputError
+
+
+class Shape(NamedTuple):
+    channels: int
+    size: int
+    classes: int
+
+
+class Built(NamedTuple):
+    network: nn.Module
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def small_cnn(shape: Shape, pretrained: bool) -> Built:
+    """Halves the image until it is at most 4 pixels wide. It has no pretrained weights, so needs no download."""
+
+    def block(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+    stride = 2 if shape.size > 64 else 1
+    layers, width, size = block(shape.channels, 16, stride), 16, -(-shape.size // stride)
+    while size > 4:
+        layers += block(width, min(2 * width, 128), 2)
+        width, size = min(2 * width, 128), -(-size // 2)
+    head = [nn.Flatten(), nn.Linear(width * size**2, 128), nn.ReLU(inplace=True), nn.Linear(128, shape.classes)]
+    return Built(nn.Sequential(*layers, *head), (0.5,) * shape.channels, (0.25,) * shape.channels)
+
+
+def thesis_resnet18(shape: Shape, pretrained: bool) -> Built:
+    """ResNet-18 with torchvision's ImageNet weights, and a head of 512-200-200-200-classes."""
+    built = _timm("resnet18.tv_in1k", shape, pretrained)
+    hidden = [layer for inputs in (512, 200, 200) for layer in (nn.Linear(inputs, 200), nn.ReLU())]
+    built.network.fc = nn.Sequential(*hidden, nn.Linear(200, shape.classes))
+    return built
+
+
+ARCHITECTURES: dict[str, Callable[[Shape, bool], Built]] = {
+    "small-cnn": small_cnn,
+    "thesis-resnet18": thesis_resnet18,
+}
+WITHOUT_WEIGHTS = {"small-cnn"}
+
+
+def default_architecture(size: int) -> str:
+    # Below 64 pixels, ResNet-18's last stage would see a single pixel.
+    return "thesis-resnet18" if size >= 64 else "small-cnn"
+
+
+def build(name: str, shape: Shape, *, pretrained: bool) -> Built:
+    return ARCHITECTURES[name](shape, pretrained) if name in ARCHITECTURES else _timm(name, shape, pretrained)
+
+
+def _timm(name: str, shape: Shape, pretrained: bool) -> Built:
+    from timm import models
+
+    # Only registered names: a model file must not be able to name a repository or a folder to load from.
+    if ":" in name or "/" in name or not models.is_model(name):
+        near = get_close_matches(name, [*ARCHITECTURES, *models.list_models()])
+        advice = f"Did you mean {' or '.join(near)}?" if near else f"Use {', '.join(ARCHITECTURES)} or a timm name."
+        raise InputError(f"Unknown architecture {name!r}. {advice}")
+    try:
+        settings: Any = models.get_pretrained_cfg(name) or models.PretrainedCfg()
+        sized: dict[str, Any] = {"img_size": shape.size} if settings.fixed_input_size else {}
+        network = models.create_model(name, pretrained, in_chans=shape.channels, num_classes=shape.classes, **sized)
+    except Exception as error:  # the hub and its HTTP client each have their own errors
+        advice = " With no network, use --no-pretrained or --arch small-cnn." if pretrained else ""
+        raise InputError(f"Cannot build {name}: {' '.join(str(error).split())[:300]}{advice}") from error
+
+    def per_channel(values: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(values) if len(values) == shape.channels else (sum(values) / len(values),) * shape.channels
+
+    return Built(network, per_channel(settings.mean), per_channel(settings.std))

@@ -1,0 +1,41 @@
+"""Classifying image files, prepared exactly as in training."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from medrobust.data.cache import prepare_original
+from medrobust.data.decode import to_unit
+from medrobust.devices import full_precision
+from medrobust.errors import InputError, listing
+from medrobust.models.classifier import Classifier
+from medrobust.models.modes import evaluating
+
+_BATCH = 32
+
+
+def predict_files(model: Classifier, paths: Sequence[Path]) -> pd.DataFrame:
+    device = model.mean.device
+    scores, problems = [model.mean.new_empty(0, len(model.classes))], []
+    for start in range(0, len(paths), _BATCH):
+        images = []
+        for path in paths[start : start + _BATCH]:
+            try:
+                picture, _, _ = prepare_original(path, str(path), model.size, grey=model.channels == 1)
+                images.append(to_unit(torch.tensor(picture)).expand(model.channels, -1, -1))
+            except InputError as error:
+                problems.append(str(error))
+        if not problems:
+            with evaluating(model), full_precision(device), torch.no_grad():
+                scores.append(model(torch.stack(images).to(model.mean)))
+    if problems:
+        raise InputError(listing(f"{len(problems)} of {len(paths)} images cannot be read:", problems))
+    every = torch.cat(scores).cpu()
+    if not every.isfinite().all():
+        raise InputError("The model's output is not finite, so it gives no prediction.")
+    table = pd.DataFrame(model.probabilities(every).numpy(), columns=[f"p({name})" for name in model.classes])
+    table.insert(0, "image", [str(path) for path in paths])
+    table.insert(1, "prediction", [model.classes[number] for number in every.argmax(1)])
+    return table

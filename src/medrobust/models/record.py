@@ -1,0 +1,56 @@
+"""Which images and groups a model has learned from. It stays out of the model file, which gets shared."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from numpy.typing import NDArray
+
+from medrobust.errors import InputError
+from medrobust.files import read_json, write_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    digests: frozenset[str]
+    """Of each original, and of each picture as the model saw it."""
+    groups: frozenset[str]
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame) -> "Record":
+        return cls(frozenset([*rows.original, *rows.picture]), frozenset(rows.group) - {""})
+
+    def covers(self, rows: pd.DataFrame) -> NDArray[Any]:
+        """A mask of the rows that were learned from, or that share a unit with one that was."""
+        seen = rows.original.isin(self.digests) | rows.picture.isin(self.digests) | rows.group.isin(self.groups)
+        return rows.unit.isin(rows.unit[seen]).to_numpy()
+
+    def __repr__(self) -> str:
+        return f"Record({len(self.digests)} digests, {len(self.groups)} groups)"
+
+
+def record_path(model_path: Path) -> Path:
+    return model_path.with_suffix(".trained-on.json")
+
+
+def write_record(model_path: Path, record: Record, weights_digest: str) -> None:
+    content = {"digests": sorted(record.digests), "groups": sorted(record.groups)}
+    write_json(record_path(model_path), {"format_version": FORMAT_VERSION, "weights": weights_digest, **content})
+
+
+def read_record(model_path: Path, weights_digest: str) -> Record | None:
+    """None if there is no record, or if it belongs to other weights."""
+    path = record_path(model_path)
+    if not path.exists():
+        return None
+    content = read_json(path)
+    try:
+        if content["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} was written by a newer medrobust. Upgrade to read it.")
+        record = Record(frozenset(content["digests"]), frozenset(content["groups"]))
+        return record if content["weights"] == weights_digest else None
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a record of training images.") from error

@@ -1,0 +1,46 @@
+"""Adversarial training: cross-entropy on attacked images."""
+
+from torch import Tensor, nn
+
+from medrobust.attacks import Descent
+from medrobust.engine import Freezer
+from medrobust.objectives.base import Objective
+from medrobust.threat import Threat
+
+
+class PGD(Objective):
+    """By default the thesis's attack: 10 steps of ε/5 from the clean image, on the model in evaluation mode."""
+
+    def __init__(
+        self,
+        threat: Threat,
+        steps: int = 10,
+        *,
+        stride: float | None = None,
+        random_start: bool = False,
+        fast: bool = True,
+    ) -> None:
+        super().__init__(threat, fast=fast)
+        self.attack = Descent(steps, stride, random_start)
+        self._freezer = Freezer(fast=fast)
+
+    @property
+    def passes(self) -> float:
+        return self.loss_passes + self.attack.passes
+
+    def prepare(self, steps: int) -> None:
+        super().prepare(steps)
+        self._freezer.planned_passes = steps * self.attack.passes
+
+    def perturb(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        # The wrapper would wait for a backward pass to the weights, which an attack never makes.
+        network = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        with self._freezer.freeze(network, x, self.attack.passes) as frozen:
+            return self.attack.perturb(frozen, x.detach(), y, self.threat)
+
+
+class FGSM(PGD):
+    """One step of length ε."""
+
+    def __init__(self, threat: Threat, *, fast: bool = True) -> None:
+        super().__init__(threat, steps=1, fast=fast)

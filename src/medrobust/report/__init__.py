@@ -1,0 +1,1 @@
+"""From result tables to one self-contained HTML page. Nothing here reads a model."""

@@ -1,0 +1,112 @@
+"""The report's charts and pictures, as data URIs."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+from PIL import Image
+
+from medrobust.report.summary import METRIC_NAMES, Summary
+
+# Okabe and Ito's colours, with markers as well, so that the lines can be told apart in any vision and in print.
+_COLOURS = ["#333333", "#E69F00", "#0072B2", "#009E73", "#CC79A7", "#D55E00", "#56B4E9"]
+_MARKERS = "osD^vPX*"
+_STYLE: Any = {
+    "font.size": 9.5,
+    "text.parse_math": False,  # names are the user's text
+    "svg.hashsalt": "medrobust",
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e8e8e8",
+    "axes.edgecolor": "#999999",
+    "lines.markersize": 3.5,
+    "lines.linewidth": 1.5,
+}
+
+
+def robustness_figure(summary: Summary, test: str) -> str:
+    """Each metric against ε, under one attack."""
+    with rc_context(_STYLE):
+        figure, panels = _panels(len(summary.metrics), top=0.72)
+        for axes, metric in zip(panels, summary.metrics, strict=True):
+            for number, model in enumerate(summary.models):
+                curve = 100 * summary.curve(model, test, metric)
+                axes.fill_between(curve.index, curve.low, curve.high, color=_line(number)["color"], alpha=0.13, lw=0)
+                axes.plot(curve.index, curve.value, clip_on=False, **_line(number))
+            axes.set(xlim=(0, summary.eps), ylim=(0, 100), xlabel="ε")
+            axes.set_title(f"{METRIC_NAMES[metric]}, %", fontweight="bold", fontsize=10, y=1.25)
+            axes.xaxis.set_major_locator(MaxNLocator(3))
+            levels = axes.secondary_xaxis(
+                "top", functions=(lambda eps: np.multiply(eps, 255), lambda n: np.divide(n, 255))
+            )
+            levels.set_xlabel("grey levels", color="#666666")
+            levels.tick_params(colors="#666666")
+        return _finish(figure, summary)
+
+
+def training_figure(summary: Summary) -> str:
+    titles = {
+        "loss": "Training objective",
+        "val_loss": "Validation loss",
+        "val_accuracy": "Validation, clean, %",
+        "val_attacked": "Validation, quick attack, %",
+    }
+    history = summary.results.training
+    columns = [column for column in titles if history[column].notna().any()]
+    with rc_context(_STYLE):
+        figure, panels = _panels(len(columns), top=0.88)
+        for axes, column in zip(panels, columns, strict=True):
+            scale = 100 if titles[column].endswith("%") else 1
+            for number, model in enumerate(summary.models):
+                rows = history[history.model == model]
+                by_epoch = (scale * rows[column].astype(float)).groupby(rows.epoch)
+                mean, spread = by_epoch.mean(), by_epoch.std().fillna(0)
+                axes.fill_between(
+                    mean.index, mean - spread, mean + spread, color=_line(number)["color"], alpha=0.13, lw=0
+                )
+                axes.plot(mean.index, mean, **_line(number))
+            axes.set(xlabel="epoch", ylim=(0, 102 if scale == 100 else None))
+            axes.set_title(titles[column], fontweight="bold", fontsize=10)
+            axes.spines.top.set_visible(False)
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        return _finish(figure, summary)
+
+
+def picture(image: NDArray[Any]) -> str:
+    """`image` is (C, H, W) in [0, 1]."""
+    pixels = np.rint(255 * image.clip(0, 1)).astype(np.uint8).transpose(1, 2, 0)
+    shown = Image.fromarray(pixels[..., 0] if len(image) == 1 else pixels)
+    shown.thumbnail((256, 256), Image.Resampling.NEAREST)
+    buffer = io.BytesIO()
+    shown.save(buffer, "PNG")
+    return _data_uri("image/png", buffer)
+
+
+def _panels(count: int, top: float) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(10.5, 3.5))
+    layout = {"left": 0.04, "right": 0.98, "bottom": 0.25, "top": top, "wspace": 0.25}
+    return figure, list(figure.subplots(1, count, squeeze=False, gridspec_kw=layout)[0])
+
+
+def _line(number: int) -> dict[str, Any]:
+    return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
+
+
+def _finish(figure: Figure, summary: Summary) -> str:
+    handles = [Line2D([], [], **_line(number)) for number in range(len(summary.models))]
+    labels = [summary.label(model) for model in summary.models]
+    figure.legend(handles, labels, loc="lower center", ncols=min(len(labels), 6), frameon=False)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return _data_uri("image/svg+xml", buffer)
+
+
+def _data_uri(media_type: str, buffer: io.BytesIO) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(buffer.getvalue()).decode()}"

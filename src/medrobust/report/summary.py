@@ -1,0 +1,194 @@
+"""The results in plain words and small tables, for the page and the terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from medrobust.evaluation.results import Results
+from medrobust.progress import duration
+from medrobust.threat import Threat
+
+METRIC_NAMES = {
+    "balanced_accuracy": "Balanced accuracy",
+    "accuracy": "Accuracy",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+}
+Table = list[list[str]]
+"""A header, then rows."""
+
+
+def grey_levels(eps: float) -> str:
+    levels = f"{255 * eps:.3g}"
+    return f"{levels} grey level{'s' * (levels != '1')}"
+
+
+def listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+class Summary:
+    def __init__(self, results: Results) -> None:
+        self.results = results
+        self.run = results.run
+        self.entries: list[dict[str, Any]] = self.run["models"]
+        self.models = list(dict.fromkeys(entry["model"] for entry in self.entries))
+        self.repeats = len(self.entries) // len(self.models)
+        self.grid: list[float] = list(self.run["audit"]["eps"])
+        self.eps = self.grid[-1]
+        self.threat = Threat(self.eps, self.run["audit"]["norm"])
+        self.metrics = [name for name in METRIC_NAMES if results.summary.metric.eq(name).any()]
+        grouped = results.summary.groupby(["model", "test", "metric", "eps"])
+        self._pooled = grouped.agg(
+            value=("value", "mean"), spread=("value", "std"), low=("ci_low", "mean"), high=("ci_high", "mean")
+        )
+        if self.repeats > 1:
+            self._pooled["low"] = self._pooled.value - self._pooled.spread
+            self._pooled["high"] = self._pooled.value + self._pooled.spread
+
+    def curve(self, model: str, test: str, metric: str) -> pd.DataFrame:
+        """`value`, `low` and `high` by ε, from the clean figure at 0."""
+        return pd.concat([pd.DataFrame(self._pooled.loc[model, name, metric]) for name in ("clean", test)])  # type: ignore[index]
+
+    def value(self, model: str, metric: str, eps: float) -> float:
+        return float(self.curve(model, "worst", metric).value[eps])
+
+    def of(self, model: str) -> list[dict[str, Any]]:
+        return [entry for entry in self.entries if entry["model"] == model]
+
+    def collapses(self, model: str) -> int:
+        return sum(entry["collapsed"] for entry in self.of(model))
+
+    def label(self, model: str) -> str:
+        return f"{model} (collapsed)" if self.collapses(model) else model
+
+    def ranking(self) -> list[str]:
+        """Most robust first. A method with a collapsed model is left out: one answer for all is hard to attack."""
+        sound = [model for model in self.models if not self.collapses(model)]
+        return sorted(sound, key=lambda model: -self.value(model, "balanced_accuracy", self.eps))
+
+    @property
+    def spread_meaning(self) -> str:
+        if self.repeats > 1:
+            return f"mean and one standard deviation over {self.repeats} repeats"
+        return "with its 95% interval"
+
+    @property
+    def headline_caption(self) -> str:
+        return (
+            f"Clean, and under every attack at {self.threat.symbol} ε = {self.eps:.4g} ({grey_levels(self.eps)}). "
+            f"In percent, {self.spread_meaning}."
+        )
+
+    def cell(self, model: str, metric: str, eps: float) -> str:
+        value, spread, low, high = 100 * self.curve(model, "worst", metric).loc[eps].to_numpy()
+        if pd.isna(value):
+            return "no cases"
+        return f"{value:.1f} ± {spread:.1f}" if self.repeats > 1 else f"{value:.1f} ({low:.0f}–{high:.0f})"
+
+    def headline_table(self) -> Table:
+        others = ["sensitivity", "specificity"] if "sensitivity" in self.metrics else ["accuracy"]
+        columns = [("balanced_accuracy", 0.0), *((metric, self.eps) for metric in ["balanced_accuracy", *others])]
+        header = [f"{METRIC_NAMES[metric]}, {'attacked' if eps else 'clean'}" for metric, eps in columns]
+        rows = [[self.label(model), *(self.cell(model, *column) for column in columns)] for model in self.models]
+        return [["Model", *header], *rows]
+
+    def grid_table(self, metric: str) -> Table:
+        rows = [
+            [f"{eps:.4g}", f"{255 * eps:.3g}", *(self.cell(model, metric, eps) for model in self.models)]
+            for eps in [0.0, *self.grid]
+        ]
+        return [["ε", "Grey levels", *map(self.label, self.models)], *rows]
+
+    def training_table(self) -> Table:
+        seconds = {model: pd.Series([entry["training_seconds"] for entry in self.of(model)]) for model in self.models}
+        base = "nominal" if "nominal" in seconds else self.models[0]
+        rows = []
+        for model, times in seconds.items():
+            settings = self.of(model)[0]["training"]
+            threat = Threat(settings["eps"], settings["norm"])
+            rows.append(
+                [
+                    self.label(model),
+                    f"{threat.symbol} ε = {threat.eps:.4g}" if threat.eps else "nothing",
+                    duration(times.mean()) + (f" ± {duration(times.std())}" if self.repeats > 1 else ""),
+                    f"{times.mean() / seconds[base].mean():.1f}×",
+                    ", ".join(str(entry["chosen_epoch"]) for entry in self.of(model)),
+                ]
+            )
+        return [["Model", "Trained against", "Training time", f"Against {base}", "Epoch kept"], *rows]
+
+    def question(self) -> str:
+        what = {
+            "linf": f"every pixel may change by up to {grey_levels(self.eps)} out of 255",
+            "l2": f"the root of the summed squares of all pixels' changes may reach {grey_levels(self.eps)}",
+            "l1": f"the changes of all pixels may add up to {grey_levels(self.eps)}",
+        }[self.threat.norm]
+        return (
+            f"Can a small change to an image flip the diagnosis? In the largest test here, {what} (ε = {self.eps:.4g})."
+        )
+
+    def answers(self) -> list[str]:
+        if len(self.models) == 1:
+            return [self._describe(self.models[0], "The model")]
+        ranking, sentences = self.ranking(), []
+        if "nominal" in self.models and ranking[:1] != ["nominal"]:
+            sentences.append(self._describe("nominal", "The ordinary model, nominal,"))
+        if not ranking:
+            return [*sentences, "Every method collapsed to one class, so none is ranked."]
+        if self.value(ranking[0], "balanced_accuracy", self.eps) <= 1 / len(self.run["classes"]):
+            sentences.append("Under attack, no method does better than giving every image the same answer.")
+        sentences.append(self._describe(ranking[0], f"The method that held up best, {ranking[0]},"))
+        if rivals := [model for model in ranking[1:] if self._overlaps(ranking[0], model)]:
+            sentences.append(f"Its lead over {listed(rivals)} is within the uncertainty of a test set of this size.")
+        return sentences
+
+    def cautions(self) -> list[str]:
+        notes = ["These images are synthetic. The figures say nothing about real patients."] * self.run["data"][
+            "synthetic"
+        ]
+        for model in self.models:
+            if count := self.collapses(model):
+                where = f" in {count} of {self.repeats} repeats" if self.repeats > 1 else ""
+                notes.append(
+                    f"{model} collapsed{where}: it gives nearly every image the same class. "
+                    "That is hard to attack but of no use, so it is not ranked."
+                )
+            if stalled := sum(entry["stalled"] for entry in self.of(model) if not entry["collapsed"]):
+                notes.append(
+                    f"Inconclusive: {model} gave the attacks no usable gradient on {stalled} images. "
+                    "They are not counted as surviving, so its attacked figures are not a measure of its robustness."
+                )
+        left_out = [entry["left_out_as_trained_on"] for entry in self.entries]
+        if None in left_out:
+            notes.append(
+                "There is no record of what the model was trained on, so its overlap with these images is unknown. "
+                "Any overlap makes the figures too good."
+            )
+        elif any(left_out):
+            notes.append(
+                f"{max(left_out)} images were left out because the model has learned from them or their group."
+            )
+        return notes
+
+    def _describe(self, model: str, subject: str) -> str:
+        def hundred(metric: str, eps: float) -> str:
+            return f"{100 * self.value(model, metric, eps):.0f}"
+
+        has_both = "sensitivity" in self.metrics and not any(pd.isna(self.value(model, m, 0)) for m in self.metrics)
+        if not has_both:
+            return (
+                f"{subject} is right on {hundred('balanced_accuracy', 0)} of 100 images, with each class counted "
+                f"equally. Under attack it is right on {hundred('balanced_accuracy', self.eps)}."
+            )
+        return (
+            f"{subject} finds {hundred('sensitivity', 0)} of 100 images with {self.run['positive']}, and is right on "
+            f"{hundred('specificity', 0)} of 100 without. Under attack it finds {hundred('sensitivity', self.eps)}, "
+            f"and is right on {hundred('specificity', self.eps)}."
+        )
+
+    def _overlaps(self, leader: str, other: str) -> bool:
+        rows = self.results.summary
+        rows = rows[(rows.test == "worst") & (rows.metric == "balanced_accuracy") & (rows.eps == self.eps)]
+        return bool(rows.ci_low[rows.model == leader].mean() <= rows.ci_high[rows.model == other].mean())

@@ -1,0 +1,1 @@
+"""Methods x repeats: plan, train, audit, collect."""

@@ -1,0 +1,135 @@
+"""What the attacker may do. This is the only code that knows a norm."""
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import torch
+from torch import Tensor
+
+from medrobust.errors import InputError, require_choice
+
+ORDERS = {"linf": math.inf, "l2": 2.0, "l1": 1.0}
+_DUAL_ORDERS = {"linf": 1.0, "l2": 2.0, "l1": math.inf}
+_SYMBOLS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
+
+
+def parse_eps(value: str | float) -> float:
+    """Read a perturbation size written as 0.004 or 1/255."""
+    try:
+        eps = float(Fraction(value.replace(" ", "")) if isinstance(value, str) and "/" in value else value)
+    except (ValueError, TypeError, ArithmeticError):
+        raise InputError(f"Cannot read ε = {value!r}. Write it as 0.004 or 1/255.") from None
+    if not 0 <= eps < math.inf:
+        raise InputError(f"ε must be a finite number, zero or more, not {value}.")
+    return eps
+
+
+@dataclass(frozen=True)
+class Threat:
+    """A ball of radius `eps` around each image, cut to the box [0, 1].
+
+    `eps` is a number, or a tensor that holds one radius or one for each image.
+    """
+
+    eps: float | Tensor
+    norm: str = "linf"
+
+    def __post_init__(self) -> None:
+        require_choice("norm", self.norm, ORDERS)
+        if not isinstance(self.eps, Tensor):
+            object.__setattr__(self, "eps", parse_eps(self.eps))
+
+    @property
+    def symbol(self) -> str:
+        return _SYMBOLS[self.norm]
+
+    def require_plausible(self) -> None:
+        """Refuse a radius that was given in grey levels by mistake."""
+        eps = float(self.eps)
+        if self.norm == "linf" and eps >= 1:
+            raise InputError(f"ε = {eps:g} allows any image, since pixels run from 0 to 1. Did you mean {eps:g}/255?")
+
+    def with_eps(self, eps: float | Tensor) -> "Threat":
+        return replace(self, eps=eps)
+
+    def select(self, rows: Tensor) -> "Threat":
+        """The threat to some images of a batch."""
+        if isinstance(self.eps, Tensor) and self.eps.numel() > 1:
+            return self.with_eps(self.eps.to(rows.device)[rows])
+        return self
+
+    def size(self, delta: Tensor) -> Tensor:
+        """Each perturbation's norm, (N,)."""
+        return torch.linalg.vector_norm(delta.flatten(1), ORDERS[self.norm], dim=1)  # type: ignore[no-any-return]
+
+    def dual_norm(self, gradient: Tensor) -> Tensor:
+        """The most that a linear function with this gradient can rise over the unit ball, (N,)."""
+        flat = gradient.flatten(1)
+        if self.norm == "linf":
+            return flat.abs().sum(1)  # several times faster than vector_norm on the CPU
+        return torch.linalg.vector_norm(flat, _DUAL_ORDERS[self.norm], dim=1)  # type: ignore[no-any-return]
+
+    def step(self, point: Tensor, gradient: Tensor, share: float) -> Tensor:
+        """Move `share` of the radius along the steepest ascent. The result still needs projecting."""
+        length = self._radius(point) * share
+        if self.norm == "linf":
+            return torch.addcmul(point, gradient.sign(), length)
+        # These balls share one budget among the pixels, so none is spent pushing against the box.
+        room = torch.where(gradient > 0, 1 - point, point)
+        gradient = gradient * (room > 0)
+        if self.norm == "l2":
+            return point + length * _unit(gradient)
+        order = gradient.abs().flatten(1).argsort(dim=1, descending=True)
+        ranked_room = room.flatten(1).gather(1, order)
+        budget_left = length.reshape(-1, 1) - (ranked_room.cumsum(1) - ranked_room)
+        moves = torch.minimum(ranked_room, budget_left.clamp_min(0))
+        return point + gradient.sign() * torch.empty_like(moves).scatter_(1, order, moves).view(point.shape)
+
+    def project(self, point: Tensor, x: Tensor) -> Tensor:
+        """Bring `point` into the ball around `x` and into the box, up to rounding."""
+        radius = self._radius(x)
+        if self.norm == "linf":
+            return (point - x).clamp_(-radius, radius).add_(x).clamp_(0, 1)
+        # Shrinking towards x cannot leave the box, so the box comes first.
+        delta = point.clamp(0, 1) - x
+        if self.norm == "l2":
+            length = _per_image(self.size(delta), x)
+            delta = delta * torch.where(length > radius, radius / length, 1)
+        else:
+            ranked = delta.abs().flatten(1).sort(dim=1, descending=True).values
+            counts = torch.arange(1, ranked.shape[1] + 1, device=x.device)
+            cut = ((ranked.cumsum(1) - radius.reshape(-1, 1)) / counts).amax(1).clamp_min(0)
+            delta = delta.sign() * (delta.abs() - _per_image(cut, x)).clamp_min(0)
+        return (x + delta).clamp_(0, 1)
+
+    def confine(self, point: Tensor, x: Tensor) -> Tensor:
+        """Like `project`, but rounding cannot leave the result outside the ball."""
+        inner = self.with_eps(torch.as_tensor(self.eps, dtype=torch.float64) * (1 - 1e-9))
+        return torch.nextafter(inner.project(point.double(), x.double()).to(x.dtype), x)
+
+    def sample(self, x: Tensor) -> Tensor:
+        """A uniform draw from the ball around each image, clipped to the box."""
+        if self.norm == "linf":
+            delta = torch.empty_like(x).uniform_(-1, 1)
+        else:
+            direction = torch.randn_like(x)
+            if self.norm == "l1":
+                direction = direction.sign() * torch.empty_like(x).exponential_()
+            length = torch.rand(len(x), device=x.device, dtype=x.dtype) ** (1 / x[0].numel())
+            delta = direction * _per_image(length / self.size(direction), x)
+        return delta.mul_(self._radius(x)).add_(x).clamp_(0, 1)
+
+    def _radius(self, x: Tensor) -> Tensor:
+        return _per_image(torch.as_tensor(self.eps, dtype=x.dtype, device=x.device), x)
+
+
+def _per_image(values: Tensor, x: Tensor) -> Tensor:
+    return values.reshape(-1, *[1] * (x.dim() - 1))
+
+
+def _unit(gradient: Tensor) -> Tensor:
+    # Scale first: the squares of a very small gradient underflow.
+    largest = gradient.abs().flatten(1).amax(1).clamp_min(torch.finfo(gradient.dtype).tiny)
+    scaled = gradient / _per_image(largest, gradient)
+    return scaled / _per_image(scaled.flatten(1).norm(dim=1).clamp_min(1e-12), gradient)

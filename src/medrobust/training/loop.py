@@ -1,0 +1,126 @@
+"""The one training loop. It never asks which method it runs."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medrobust.data.batches import AUGMENTATIONS, training_batches
+from medrobust.data.splits import Splits
+from medrobust.devices import seeded
+from medrobust.errors import InputError
+from medrobust.objectives import Objective
+from medrobust.progress import Progress, Task
+from medrobust.training.folder import RunFolder, snapshot
+from medrobust.training.recipe import Recipe
+from medrobust.training.validation import Scores, Validator
+
+
+class Trainer:
+    def __init__(
+        self, model: nn.Module, objective: Objective, recipe: Recipe, device: torch.device, *, fast: bool
+    ) -> None:
+        self.model = model.to(device).train()
+        if fast:
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.objective = objective.to(device)
+        self.recipe, self.device, self.fast = recipe, device, fast
+        self._threat = objective.threat
+        self._parameters = [*model.parameters(), *objective.parameters()]
+        self._optimiser = (
+            torch.optim.SGD(self._parameters, recipe.learning_rate, momentum=0.9, fused=fast or None)
+            if recipe.is_thesis
+            else torch.optim.AdamW(self._parameters, recipe.learning_rate, fused=fast or None)
+        )
+        objective.prepare(recipe.steps)
+
+    def step(self, number: int, x: Tensor, y: Tensor) -> Tensor:
+        self.objective.threat = self._threat.with_eps(self._threat.eps * self.recipe.eps_share_at(number))
+        self._optimiser.param_groups[0]["lr"] = self.recipe.rate_at(number)
+        loss: Tensor = self.objective(self.model, x, y)
+        loss.backward()
+        nn.utils.clip_grad_norm_(self._parameters, self.recipe.gradient_clip, foreach=True)
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        return loss.detach()
+
+    def fit(
+        self, splits: Splits, seed: int, folder: RunFolder | None, progress: Progress, title: str
+    ) -> dict[str, Any]:
+        """Train, and leave the chosen epoch's weights in the model. Returns `history` and `chosen_epoch`."""
+        recipe = self.recipe
+        validator = Validator(splits.val, self.objective, recipe, self.device, fast=self.fast)
+        parts: dict[str, Any] = {"model": self.model, "objective": self.objective, "optimiser": self._optimiser}
+        history: list[dict[str, Any]] = []
+        best: dict[str, Any] = {}
+        if saved := folder and folder.resume():
+            for name, part in parts.items():
+                part.load_state_dict(saved[name])
+            history, best = saved["history"], saved["best"]
+            progress.say(f"{title}: resuming after epoch {len(history)}")
+
+        try:
+            with progress.task(title, (recipe.epochs - len(history)) * recipe.steps_per_epoch) as task:
+                for epoch in range(len(history), recipe.epochs):
+                    started = time.perf_counter()
+                    # Each epoch has its own seed, so a resumed run draws what an unbroken one would.
+                    with seeded(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]), self.device):
+                        loss = self._epoch(epoch, splits, task)
+                        scores = validator.score(self.model)
+                    if not math.isfinite(loss + scores.val_loss):
+                        raise InputError(f"{title}: the loss diverged in epoch {epoch + 1}. Lower --learning-rate.")
+                    state = snapshot(
+                        {
+                            name: part.state_dict()
+                            for name, part in parts.items()
+                            if folder or part is not self._optimiser
+                        }
+                    )
+                    if self._is_candidate(epoch) and (not best or scores.merit >= tuple(best["merit"])):
+                        best = {
+                            "epoch": epoch,
+                            "merit": scores.merit,
+                            "model": state["model"],
+                            "objective": state["objective"],
+                        }
+                    row = {
+                        "epoch": epoch + 1,
+                        "eps": float(self.objective.threat.eps),
+                        "loss": loss,
+                        **scores._asdict(),
+                    }
+                    history = [*history, row | {"seconds": time.perf_counter() - started}]
+                    if folder and epoch + 1 < recipe.epochs:
+                        folder.checkpoint(state | {"history": history, "best": best})
+                    progress.say(
+                        f"{title}  epoch {epoch + 1:>2}/{recipe.epochs}  {_describe(loss, scores)}  {task.remaining}"
+                    )
+        finally:
+            if folder:
+                folder.wait()
+        self.model.load_state_dict(best["model"])
+        self.objective.load_state_dict(best["objective"])
+        return {"chosen_epoch": best["epoch"] + 1, "history": history}
+
+    def _epoch(self, epoch: int, splits: Splits, task: Task) -> float:
+        recipe, total = self.recipe, torch.zeros((), device=self.device)
+        augment = AUGMENTATIONS[recipe.augment]
+        batches = training_batches(splits.train, recipe.steps_per_epoch, recipe.batch_size, augment, self.device)
+        for number, (x, y) in enumerate(batches, epoch * recipe.steps_per_epoch):
+            total += self.step(number, x, y)
+            task.advance()
+        return float(total) / recipe.steps_per_epoch
+
+    def _is_candidate(self, epoch: int) -> bool:
+        """The thesis keeps the last epoch. Otherwise any epoch that ran wholly at full ε may be chosen."""
+        recipe = self.recipe
+        is_last = epoch + 1 == recipe.epochs
+        return is_last or (not recipe.is_thesis and recipe.eps_share_at(epoch * recipe.steps_per_epoch) == 1)
+
+
+def _describe(loss: float, scores: Scores) -> str:
+    attacked = "" if scores.val_attacked is None else f", attacked {scores.val_attacked:.1%}"
+    return f"loss {loss:.3f}  validation {scores.val_accuracy:.1%}{attacked}{'  (one class)' * scores.collapsed}"

@@ -1,0 +1,84 @@
+"""How a model is trained: the settings, the presets behind them, and the schedules they imply."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from medrobust.data.batches import AUGMENTATIONS
+from medrobust.data.dataset import Dataset
+from medrobust.errors import InputError, require_choice, require_positive
+from medrobust.models.architectures import WITHOUT_WEIGHTS, default_architecture
+
+PRESETS = ("default", "thesis")
+THESIS_SIZE = 223
+THESIS_EPS = 0.001
+
+_LEAST_STEPS = 300
+_RAMP_SHARE = 0.4
+_HOT_START_SHARE = 0.3
+
+
+class Choices(TypedDict, total=False):
+    """What a user may set. None leaves the choice to the preset."""
+
+    arch: str | None
+    pretrained: bool | None
+    epochs: int | None
+    batch_size: int | None
+    learning_rate: float | None
+    augment: str | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    preset: str
+    arch: str
+    pretrained: bool
+    epochs: int
+    batch_size: int
+    steps_per_epoch: int
+    learning_rate: float
+    augment: str
+    gradient_clip: float = 1.0
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    @property
+    def is_thesis(self) -> bool:
+        return self.preset == "thesis"
+
+    def rate_at(self, step: int) -> float:
+        decay = 1 if self.is_thesis else (1 + math.cos(math.pi * step / self.steps)) / 2
+        return self.learning_rate * decay
+
+    def eps_share_at(self, step: int) -> float:
+        if self.is_thesis:
+            return 0.1 if step // self.steps_per_epoch < round(_HOT_START_SHARE * self.epochs) else 1.0
+        return min(1.0, (step + 1) / (_RAMP_SHARE * self.steps))
+
+
+def make_recipe(preset: str, train: Dataset, choices: Choices) -> Recipe:
+    require_choice("preset", preset, PRESETS)
+    if unknown := set(choices) - set(Choices.__annotations__):
+        raise TypeError(f"Unknown training options: {', '.join(sorted(unknown))}")
+    chosen: dict[str, Any] = {name: value for name, value in choices.items() if value is not None}
+    require_positive(
+        number_of_epochs=chosen.get("epochs"),
+        batch_size=chosen.get("batch_size"),
+        learning_rate=chosen.get("learning_rate"),
+    )
+    thesis = preset == "thesis"
+    arch = chosen.get("arch", "thesis-resnet18" if thesis else default_architecture(train.size))
+    pretrained = chosen.get("pretrained", True) and arch not in WITHOUT_WEIGHTS
+    batch_size = min(chosen.get("batch_size", 128 if thesis else 64), len(train))
+    if batch_size < 2:
+        raise InputError("The batch size must be at least 2, since batch norm learns from a batch.")
+    steps_per_epoch = round(len(train) / batch_size)
+    epochs = chosen.get("epochs", 10 if thesis else min(50, max(10, math.ceil(_LEAST_STEPS / steps_per_epoch))))
+    rate = chosen.get("learning_rate", 0.01 if thesis else 3e-4 if pretrained else 2e-3)
+    # Skin and fundus photographs have no way up. Grey scans do.
+    augment = chosen.get("augment", "turns" if train.store.has_colour else "none" if thesis else "shifts")
+    require_choice("augmentation", augment, AUGMENTATIONS)
+    return Recipe(preset, arch, pretrained, epochs, batch_size, steps_per_epoch, rate, augment)
