@@ -39,13 +39,18 @@ class Progress:
 
     def __init__(self, show: bool | None = None) -> None:
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
-        self._show = (self._console.is_terminal or self._console.is_jupyter) if show is None else show
+        self._is_live = self._console.is_terminal or self._console.is_jupyter
+        self._show = self._is_live if show is None else show
         self._bars: bars.Progress | None = None
         self._portion: tuple[Task, float] | None = None
 
     def say(self, text: str, style: str = "") -> None:
         if self._show:
             self._console.print(Text(text, style), soft_wrap=True)
+
+    def log(self, text: str, task: Task) -> None:
+        """A line of progress. Where there is no bar, it carries the time estimate."""
+        self.say(text if self._is_live else f"{text}  {task.remaining}".rstrip(), "dim")
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}", "yellow")
@@ -88,7 +93,7 @@ class Progress:
             transient=True,
             refresh_per_second=2,
             redirect_stdout=False,
-            disable=not (self._show and (self._console.is_terminal or self._console.is_jupyter)),
+            disable=not (self._show and self._is_live),
         )
         try:
             with self._bars:

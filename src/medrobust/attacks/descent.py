@@ -48,7 +48,7 @@ class Descent:
         return point
 
     def search(self, net: Frozen, start: Tensor, x: Tensor, y: Tensor, threat: Threat, *, stop_early: bool) -> Attempt:
-        """The last point, or the best misclassified one if there was any. `stop_early` retires an image at its first."""
+        """The best misclassified point, or else the last. `stop_early` retires an image once it is misclassified."""
         points, point = torch.empty_like(x), start
         first, least = x.new_zeros(len(x)), x.new_full((len(x),), torch.inf)
         stalled = torch.ones(len(x), dtype=torch.bool, device=x.device)

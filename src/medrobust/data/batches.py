@@ -45,8 +45,8 @@ def balanced_order(labels: Tensor, count: int) -> Tensor:
 
 
 def training_batches(
-    data: Dataset, steps: int, batch_size: int, augment: Augmentation, device: torch.device
+    data: Dataset, batch_size: int, augment: Augmentation, device: torch.device, *, steps: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """One epoch. Every batch is full, so that a compiled step sees one shape."""
+    """Every batch is full, so that a compiled step sees one shape."""
     for rows in balanced_order(data.labels, steps * batch_size).view(steps, batch_size):
         yield augment(data.images(rows.numpy(), device)), data.labels[rows].to(device, non_blocking=True)

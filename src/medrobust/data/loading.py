@@ -82,7 +82,7 @@ def _with_digests(rows: pd.DataFrame, store: Store) -> pd.DataFrame:
 
 def _absent_classes(rows: pd.DataFrame, classes: list[str]) -> list[str]:
     return [
-        f"The {split} split has no images of class {name!r}."
+        f"The {split!s} split has no images of class {name!r}."
         for split, labels in rows.groupby("split").label
         for name in ordered(set(classes) - set(labels))
         if split

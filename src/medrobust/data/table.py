@@ -73,11 +73,12 @@ def _read_cells(path: Path) -> pd.DataFrame:
         reader = csv.reader(
             io.StringIO(text), delimiter=max(",;\t|", key=header.count), skipinitialspace=True, strict=True
         )
-        lines = {reader.line_num: [cell.strip() for cell in row] for row in reader if "".join(row).strip()}
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}.") from error
+    lines = {line: row for line, row in rows if any(row)}
     if len(lines) < 2:
         raise InputError(f"{path} needs a header and at least one row.")
     names = lines.pop(min(lines))

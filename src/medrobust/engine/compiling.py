@@ -53,7 +53,9 @@ def _compile(function: Flat, inputs: Sequence[Tensor], model: nn.Module, x: Tens
     # Fake tensors: tracing must not move batch-norm statistics, and must fail on a data-dependent branch.
     with recording(model, x):
         graph = make_fx(function, tracing_mode="fake")([tensor.detach() for tensor in inputs])
-    graph.graph.set_codegen(torch.fx.CodeGen())  # plain arguments, with no packing code for the compiler to trip on
+    graph.graph.set_codegen(
+        torch.fx.graph.CodeGen()
+    )  # plain arguments, with no packing code for the compiler to trip on
     graph.recompile()
     compiled = torch.compile(graph, fullgraph=True, dynamic=False, mode="reduce-overhead" if x.is_cuda else None)
     return lambda tensors: compiled(*tensors)

@@ -28,7 +28,9 @@ class FoldedGraph:
     def __init__(self, model: nn.Module, x: Tensor) -> None:
         sample = torch.cat([x[:1], x[-1:]]).detach()
         with recording(model, x):
-            program = torch.export.export(model, (sample,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+            with torch.no_grad():
+                expected = model(sample)
+            program = _export(model, sample)
         self._module = program.graph_module
         self._constants: dict[str, Any] = dict(program.constants)
         self._sources = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target}
@@ -43,7 +45,7 @@ class FoldedGraph:
         self._module.recompile()
 
         with torch.no_grad():
-            expected, found = model(sample), self(self.weights(model, None), sample)
+            found = self(self.weights(model, None), sample)
         if not torch.allclose(found, expected, rtol=0, atol=1e-3 * float(expected.abs().max())):
             raise UntraceableError("the graph and the model disagree")
 
@@ -81,6 +83,15 @@ class FoldedGraph:
         norm.replace_all_uses_with(conv)
         norm.graph.erase_node(norm)
         return _Fold(tuple(node and node.name for node in inputs), eps)
+
+
+def _export(model: nn.Module, sample: Tensor) -> torch.export.ExportedProgram:
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        return torch.export.export(model, (sample,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    finally:  # exporting swaps the model's lists and dictionaries for copies
+        for live, before in attributes:
+            live.update(before)
 
 
 def _pool_before_relu(pool: fx.Node) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
-_PLAIN = (bool, int, float, str, tuple, type(None))
+_PLAIN = (bool, int, float, str, type(None))
 
 
 class UntraceableError(Exception):
@@ -29,9 +29,9 @@ def signature(model: nn.Module, x: Tensor) -> Hashable:
 
 
 def _setting(value: object) -> object:
-    if isinstance(value, _PLAIN) and not (isinstance(value, tuple) and any(isinstance(v, Tensor) for v in value)):
-        return value
-    return id(value)
+    if isinstance(value, list | tuple | dict):
+        return tuple(map(_setting, value.items() if isinstance(value, dict) else value))
+    return value if isinstance(value, _PLAIN) else id(value)
 
 
 def state(model: nn.Module) -> dict[str, Tensor]:

@@ -42,14 +42,19 @@ class Summary:
         grouped = results.summary.groupby(["model", "test", "metric", "eps"])
         self._pooled = grouped.agg(
             value=("value", "mean"), spread=("value", "std"), low=("ci_low", "mean"), high=("ci_high", "mean")
-        )
+        ).reset_index()
+        self._curves: dict[tuple[str, str, str], pd.DataFrame] = {}
         if self.repeats > 1:
             self._pooled["low"] = self._pooled.value - self._pooled.spread
             self._pooled["high"] = self._pooled.value + self._pooled.spread
 
     def curve(self, model: str, test: str, metric: str) -> pd.DataFrame:
         """`value`, `low` and `high` by ε, from the clean figure at 0."""
-        return pd.concat([pd.DataFrame(self._pooled.loc[model, name, metric]) for name in ("clean", test)])  # type: ignore[index]
+        if (model, test, metric) not in self._curves:
+            rows = self._pooled
+            rows = rows[(rows.model == model) & (rows.metric == metric) & rows.test.isin(["clean", test])]
+            self._curves[model, test, metric] = rows.set_index("eps").sort_index()[["value", "spread", "low", "high"]]
+        return self._curves[model, test, metric]
 
     def value(self, model: str, metric: str, eps: float) -> float:
         return float(self.curve(model, "worst", metric).value[eps])

@@ -14,6 +14,7 @@ from medrobust.files import read_json, replacing, write_json
 from medrobust.models.classifier import Classifier, load_model
 
 FORMAT_VERSION = 1
+_WRITER = ThreadPoolExecutor(1)  # Python waits for it at exit, so Ctrl-C does not cut a checkpoint short
 
 
 class RunFolder:
@@ -23,7 +24,6 @@ class RunFolder:
         self._log_path = path / "training.json"
         self._checkpoint_path = path / "checkpoint.pt"
         self._log = {"format_version": FORMAT_VERSION, "settings": json.loads(json.dumps(settings))}
-        self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file, not a folder.")
@@ -49,7 +49,7 @@ class RunFolder:
 
     def resume(self) -> dict[str, Any] | None:
         """The last checkpoint, if there is one. From here on the folder belongs to these settings."""
-        write_json(self._log_path, self._log)
+        _WRITER.submit(write_json, self._log_path, self._log).result()  # after any checkpoint still being written
         if not self._checkpoint_path.exists():
             return None
         try:
@@ -64,15 +64,16 @@ class RunFolder:
             with replacing(self._checkpoint_path) as scratch, scratch.open("wb") as file:
                 torch.save(state, file)
 
-        self.wait()
-        self._writing = self._writer.submit(write)
+        self._wait()
+        self._writing = _WRITER.submit(write)
 
-    def wait(self) -> None:
+    def _wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
 
     def finish(self, model: Classifier, outcome: dict[str, Any]) -> None:
+        self._wait()
         model.save(self.model_path)
         write_json(self._log_path, self._log | {"outcome": outcome})
         self._checkpoint_path.unlink(missing_ok=True)

@@ -97,7 +97,7 @@ class Job:
             trainer = Trainer(model, objective, self.recipe, device, fast=self.fast)
             with torch.enable_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
                 outcome = trainer.fit(self.splits, self.seed, folder, progress, title)
-            model.to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+            model.to(memory_format=torch.contiguous_format).eval()
             if folder:
                 folder.finish(model, outcome)
             trained = Trained(model, **outcome)

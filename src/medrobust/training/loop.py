@@ -2,13 +2,16 @@
 
 import math
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 from medrobust.data.batches import AUGMENTATIONS, training_batches
+from medrobust.data.dataset import Dataset
 from medrobust.data.splits import Splits
 from medrobust.devices import seeded
 from medrobust.errors import InputError
@@ -25,11 +28,12 @@ class Trainer:
     ) -> None:
         self.model = model.to(device).train()
         if fast:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
         self.objective = objective.to(device)
         self.recipe, self.device, self.fast = recipe, device, fast
         self._threat = objective.threat
-        self._parameters = [*model.parameters(), *objective.parameters()]
+        self._learned = nn.ModuleDict({"model": model, "objective": objective})
+        self._parameters = list(self._learned.parameters())
         self._optimiser = (
             torch.optim.SGD(self._parameters, recipe.learning_rate, momentum=0.9, fused=fast or None)
             if recipe.is_thesis
@@ -53,63 +57,43 @@ class Trainer:
         """Train, and leave the chosen epoch's weights in the model. Returns `history` and `chosen_epoch`."""
         recipe = self.recipe
         validator = Validator(splits.val, self.objective, recipe, self.device, fast=self.fast)
-        parts: dict[str, Any] = {"model": self.model, "objective": self.objective, "optimiser": self._optimiser}
         history: list[dict[str, Any]] = []
         best: dict[str, Any] = {}
         if saved := folder and folder.resume():
-            for name, part in parts.items():
-                part.load_state_dict(saved[name])
+            self._learned.load_state_dict(saved["weights"])
+            self._optimiser.load_state_dict(saved["optimiser"])
             history, best = saved["history"], saved["best"]
             progress.say(f"{title}: resuming after epoch {len(history)}")
 
-        try:
-            with progress.task(title, (recipe.epochs - len(history)) * recipe.steps_per_epoch) as task:
-                for epoch in range(len(history), recipe.epochs):
-                    started = time.perf_counter()
-                    # Each epoch has its own seed, so a resumed run draws what an unbroken one would.
-                    with seeded(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]), self.device):
-                        loss = self._epoch(epoch, splits, task)
-                        scores = validator.score(self.model)
-                    if not math.isfinite(loss + scores.val_loss):
-                        raise InputError(f"{title}: the loss diverged in epoch {epoch + 1}. Lower --learning-rate.")
-                    state = snapshot(
-                        {
-                            name: part.state_dict()
-                            for name, part in parts.items()
-                            if folder or part is not self._optimiser
-                        }
-                    )
-                    if self._is_candidate(epoch) and (not best or scores.merit >= tuple(best["merit"])):
-                        best = {
-                            "epoch": epoch,
-                            "merit": scores.merit,
-                            "model": state["model"],
-                            "objective": state["objective"],
-                        }
-                    row = {
-                        "epoch": epoch + 1,
-                        "eps": float(self.objective.threat.eps),
-                        "loss": loss,
-                        **scores._asdict(),
-                    }
-                    history = [*history, row | {"seconds": time.perf_counter() - started}]
-                    if folder and epoch + 1 < recipe.epochs:
-                        folder.checkpoint(state | {"history": history, "best": best})
-                    progress.say(
-                        f"{title}  epoch {epoch + 1:>2}/{recipe.epochs}  {_describe(loss, scores)}  {task.remaining}"
-                    )
-        finally:
-            if folder:
-                folder.wait()
-        self.model.load_state_dict(best["model"])
-        self.objective.load_state_dict(best["objective"])
-        return {"chosen_epoch": best["epoch"] + 1, "history": history}
+        with progress.task(title, (recipe.epochs - len(history)) * recipe.steps_per_epoch) as task:
+            for epoch in range(len(history), recipe.epochs):
+                started = time.perf_counter()
+                # Each epoch has its own seed, so a resumed run draws what an unbroken one would.
+                with seeded(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]), self.device):
+                    loss = self._epoch(epoch, splits.train, task)
+                    scores = validator.score(self.model)
+                if not math.isfinite(loss + scores.val_loss):
+                    raise InputError(f"{title}: the loss diverged in epoch {epoch + 1}. Lower --learning-rate.")
 
-    def _epoch(self, epoch: int, splits: Splits, task: Task) -> float:
+                weights = snapshot(self._learned.state_dict())
+                if self._is_candidate(epoch) and (not best or scores.merit >= best["merit"]):
+                    best = {"epoch": epoch + 1, "merit": scores.merit, "weights": weights}
+                row = {"epoch": epoch + 1, "eps": float(self.objective.threat.eps), "loss": loss, **scores._asdict()}
+                history = [*history, row | {"seconds": time.perf_counter() - started}]
+                if folder and epoch + 1 < recipe.epochs:
+                    optimiser = snapshot(self._optimiser.state_dict())
+                    folder.checkpoint({"weights": weights, "optimiser": optimiser, "history": history, "best": best})
+                progress.log(f"{title}  epoch {epoch + 1}/{recipe.epochs}  {_describe(loss, scores)}", task)
+        self._learned.load_state_dict(best["weights"])
+        return {"chosen_epoch": best["epoch"], "history": history}
+
+    def _epoch(self, epoch: int, train: Dataset, task: Task) -> float:
         recipe, total = self.recipe, torch.zeros((), device=self.device)
-        augment = AUGMENTATIONS[recipe.augment]
-        batches = training_batches(splits.train, recipe.steps_per_epoch, recipe.batch_size, augment, self.device)
-        for number, (x, y) in enumerate(batches, epoch * recipe.steps_per_epoch):
+        batches = partial(training_batches, train, recipe.batch_size, AUGMENTATIONS[recipe.augment], self.device)
+        if epoch == 0:
+            # Attacks and validation use batch norm's running statistics, which do not yet describe these images.
+            update_bn(batches(steps=1), self.model)
+        for number, (x, y) in enumerate(batches(steps=recipe.steps_per_epoch), epoch * recipe.steps_per_epoch):
             total += self.step(number, x, y)
             task.advance()
         return float(total) / recipe.steps_per_epoch
