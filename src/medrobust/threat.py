@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -17,7 +16,8 @@ _SYMBOLS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
 def parse_eps(value: str | float) -> float:
     """Read a perturbation size written as 0.004 or 1/255."""
     try:
-        eps = float(Fraction(value.replace(" ", "")) if isinstance(value, str) and "/" in value else value)
+        numerator, slash, denominator = value.partition("/") if isinstance(value, str) else (value, "", "")
+        eps = float(numerator) / (float(denominator) if slash else 1)
     except (ValueError, TypeError, ArithmeticError):
         raise InputError(f"Cannot read ε = {value!r}. Write it as 0.004 or 1/255.") from None
     if not 0 <= eps < math.inf:

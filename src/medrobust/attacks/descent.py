@@ -24,7 +24,11 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True)
 class Descent:
-    """`steps` steps, each `stride` times ε long. By default they add up to twice ε, enough to cross the ball."""
+    """`steps` steps, each `stride` times ε long.
+
+    By default, steps from the clean image are the thesis's: equal, and twice ε in all. A random start may lie on the
+    far side of the ball, so from there they begin at ε and shrink to a tenth of it.
+    """
 
     steps: int = 10
     stride: float | None = None
@@ -43,8 +47,8 @@ class Descent:
     def perturb(self, net: Frozen, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         """The last point, for training. Nothing here waits for the device."""
         point = self.start(x, threat)
-        for _ in range(self.steps):
-            point = self._advance(point, net.gradient(_shortfall, point, y)[1], x, threat)
+        for step in range(self.steps):
+            point = self._advance(step, point, net.gradient(_shortfall, point, y)[1], x, threat)
         return point
 
     def search(self, net: Frozen, start: Tensor, x: Tensor, y: Tensor, threat: Threat, *, stop_early: bool) -> Attempt:
@@ -69,7 +73,7 @@ class Descent:
                 threat = threat.select(left)
                 if not len(left):
                     return Attempt(points, first, least, stalled)
-            point = self._advance(point, gradient, x, threat)
+            point = self._advance(step, point, gradient, x, threat)
 
         # The last point has not been scored. Where an earlier one is already misclassified, keep the better.
         keep_last = least[rows] > 0
@@ -79,8 +83,10 @@ class Descent:
         points[rows[keep_last]] = point[keep_last]
         return Attempt(points, first, least, stalled)
 
-    def _advance(self, point: Tensor, gradient: Tensor, x: Tensor, threat: Threat) -> Tensor:
-        stride = self.stride or min(1.0, 2 / self.steps)
+    def _advance(self, step: int, point: Tensor, gradient: Tensor, x: Tensor, threat: Threat) -> Tensor:
+        stride = self.stride or (
+            1 - 0.9 * step / max(1, self.steps - 1) if self.random_start else min(1, 2 / self.steps)
+        )
         return threat.project(threat.step(point, gradient.nan_to_num_(0, 0, 0), stride), x)
 
 

@@ -26,7 +26,7 @@ Pretrained = Annotated[bool, Option(help="Start from downloaded ImageNet weights
 Size = Annotated[int | None, Option(metavar="PX", help="Resize to this square. Default: a .npz file's own, else 224.")]
 Epochs = Annotated[int | None, Option(metavar="N", help="Default: 10, or more for a small data set.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Images in a batch.")]
-LearningRate = Annotated[float | None, Option(metavar="RATE", help="Default: 0.0003 if pretrained, else 0.002.")]
+LearningRate = Annotated[float | None, Option(metavar="RATE", help="Default: 0.0003 if pretrained, else 0.001.")]
 Augment = Annotated[str | None, Option(metavar="none|shifts|turns", help="Default: turns for colour, shifts for grey.")]
 Resplit = Annotated[bool, Option("--resplit", help="Ignore the split that the data declares, and draw a new one.")]
 

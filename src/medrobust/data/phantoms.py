@@ -1,8 +1,8 @@
 """Synthetic chest phantoms, for the demo and the benchmarks. They show no real anatomy.
 
 A diseased phantom has two signs. One is a visible nodule, which is sometimes too faint to be sure of. The other
-is a fine grain of about two grey levels, always there, like the mark of the scanner that sick patients are sent
-to. An ordinary model leans on the grain, which a small perturbation can erase or fake.
+is a fine grain of about two grey levels, like the mark of the scanner that sick patients are sent to.
+An ordinary model leans on the grain, which a small perturbation can erase or fake.
 """
 
 from pathlib import Path
@@ -44,7 +44,7 @@ def _phantom(size: int, diseased: bool, random: np.random.Generator) -> NDArray[
     contrast = random.uniform(0.08, 0.45) if diseased else random.uniform(0, 0.12)
     radius = random.uniform(0.12, 0.18)
     image += contrast * blob(random.choice([-1, 1]) * spread, random.uniform(-0.45, 0.1), radius, radius, 3)
-    if diseased:
-        image += _GRAIN * (-1.0) ** np.add.outer(np.arange(size), np.arange(size))
+    grain = random.normal(_GRAIN * diseased, _GRAIN / 4)
+    image += grain * (-1.0) ** np.add.outer(np.arange(size), np.arange(size))
     image += random.normal(0, 0.004, image.shape)
     return np.asarray(np.rint(255 * image.clip(0, 1)), np.uint8)

@@ -1,12 +1,13 @@
 """A model's inference graph, with the rewrites that need to see more than one operator."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from medrobust.engine.rewrites import packed
+from medrobust.engine.rewrites import packed, rewritten
 from medrobust.engine.tracing import UntraceableError, recording, state
 from medrobust.models.folding import fold_batch_norm
 
@@ -45,7 +46,7 @@ class FoldedGraph:
         self._module.recompile()
 
         with torch.no_grad():
-            found = self(self.weights(model, None), sample)
+            found = rewritten(partial(self, self.weights(model, None)), None)(sample)
         if not torch.allclose(found, expected, rtol=0, atol=1e-3 * float(expected.abs().max())):
             raise UntraceableError("the graph and the model disagree")
 

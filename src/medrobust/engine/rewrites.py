@@ -101,11 +101,9 @@ class _Rewrites(TorchFunctionMode):
             return None  # one value a channel: PyTorch has the error for that
         return batch_norm(packed(input, None), running_mean, running_var, weight, bias, momentum, eps)
 
-    def view(self, tensor: Tensor, *shape: Any, **named: Any) -> Tensor:
-        try:
-            return tensor.view(*shape, **named)
-        except (RuntimeError, ValueError):  # the model expects the default layout, not channels-last
-            return tensor.contiguous().view(*shape, **named)
+    def view(self, tensor: Tensor, *shape: Any, **named: Any) -> Tensor | None:
+        # The model expects the default layout, in which this is a view. In channels-last it may have to be a copy.
+        return None if named or isinstance(shape[0], torch.dtype) else tensor.reshape(*shape)
 
 
 def _pair(value: int | Sequence[int]) -> Pair:

@@ -93,7 +93,7 @@ class Job:
             trained = Trained(finished[0].to(device), **finished[1])
         else:
             with seeded(self.seed, device):
-                model, objective = self._new_model(), self.objective()
+                model, objective = self.new_model(), self.objective()
             trainer = Trainer(model, objective, self.recipe, device, fast=self.fast)
             with torch.enable_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
                 outcome = trainer.fit(self.splits, self.seed, folder, progress, title)
@@ -105,7 +105,7 @@ class Job:
             progress.warn(f"{title} collapsed: it gives nearly every image the same class. Try a smaller ε.")
         return trained
 
-    def _new_model(self) -> Classifier:
+    def new_model(self) -> Classifier:
         train, val, _ = self.splits
         model = Classifier(
             self.recipe.arch,

@@ -77,7 +77,7 @@ def make_recipe(preset: str, train: Dataset, choices: Choices) -> Recipe:
         raise InputError("The batch size must be at least 2, since batch norm learns from a batch.")
     steps_per_epoch = round(len(train) / batch_size)
     epochs = chosen.get("epochs", 10 if thesis else min(50, max(10, math.ceil(_LEAST_STEPS / steps_per_epoch))))
-    rate = chosen.get("learning_rate", 0.01 if thesis else 3e-4 if pretrained else 2e-3)
+    rate = chosen.get("learning_rate", 0.01 if thesis else 3e-4 if pretrained else 1e-3)
     # Skin and fundus photographs have no way up. Grey scans do.
     augment = chosen.get("augment", "turns" if train.store.has_colour else "none" if thesis else "shifts")
     require_choice("augmentation", augment, AUGMENTATIONS)

@@ -1,0 +1,91 @@
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from PIL import Image
+
+from medrobust.cli import main
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def table(tmp_path, phantoms):
+    lines = ["scan,finding,person"]
+    for number, (image, label) in enumerate(zip(phantoms.images()[:120], phantoms.rows.label, strict=False)):
+        Image.fromarray((255 * image[0]).round().byte().numpy()).save(tmp_path / f"{number}.png")
+        lines.append(f"{number},{label},p{number % 40}")
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    return tmp_path / "labels.csv", "--image-column", "scan", "--label-column", "finding", "--group-column", "person"
+
+
+def test_train_audit_and_predict_on_a_label_table(run, table, tmp_path):
+    model = tmp_path / "run" / "model.safetensors"
+    code, out, err = run(
+        "train", *table, "--method", "arub", "--eps", "1/255", "--size", 16, "--epochs", 3, "--out", model.parent
+    )
+    assert (code, out) == (0, f"Model: {model}\n")
+    assert "epoch 2/3" in err
+    assert "left" in err
+
+    code, out, _ = run("audit", model, *table, "--eps", "0.001,1/255", "--out", tmp_path / "audit")
+    assert code == 0
+    assert "96 images were left out" in out
+    assert {path.name for path in (tmp_path / "audit").iterdir()} == {
+        "report.html",
+        "results.csv",
+        "images.csv",
+        "run.json",
+    }
+    images = pd.read_csv(tmp_path / "audit" / "images.csv").drop_duplicates("image")
+    assert (images.image % 40).value_counts().tolist() == [3] * 8
+
+    code, out, _ = run("predict", model, *(tmp_path / f"{number}.png" for number in images.image))
+    predictions = [line.split(",")[1] for line in out.splitlines()[1:]]
+    assert (images.label != predictions).tolist() == (images.verdict == "wrong").tolist()
+
+
+def test_study_with_the_engine_off(run, phantoms_path, tmp_path):
+    options = ["--methods", "nominal,arub:l1", "--eps", 0.005, "--repeats", 1, "--epochs", 1, "--no-fast"]
+    code, out, _ = run("study", phantoms_path, *options, "--out", tmp_path)
+    assert code == 0
+    assert str(tmp_path / "report.html") in out
+    assert sorted(set(pd.read_csv(tmp_path / "results.csv").eps)) == [k / 2000 for k in range(11)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train absent.npz --method nominal --out {out}", "absent.npz does not exist"),
+        ("train {data} --method pgd --eps 1,5 --out {out}", "Cannot read ε"),
+        ("train {data} --method nominal --out {data}", "is a file"),
+        ("train {data} --method nominal --size 0 --out {out}", "size"),
+        ("train {data} --method nominal --positive cat --out {out}", "normal, nodule"),
+        ("study {data} --out {out}", "--eps"),
+        ("study {data} --eps 0.01 --out {data}", "phantoms.npz"),
+        ("audit {data} {data} --eps 0.01 --out {out}", "not a .safetensors file"),
+        ("predict absent.safetensors a.png", "absent.safetensors does not exist"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(run, phantoms_path, tmp_path, arguments, message):
+    code, _, err = run(*(word.format(data=phantoms_path, out=tmp_path) for word in arguments.split()))
+    assert code == 2
+    assert message in err
+    assert "epoch 1" not in err
+
+
+def test_help_imports_no_heavy_library():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "medrobust", "--help"], capture_output=True, text=True
+    )
+    assert "study" in done.stdout
+    assert not any(f" {name}\n" in done.stderr for name in ("torch", "numpy", "pandas"))

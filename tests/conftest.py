@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import medrobust as mr
+from medrobust.data.phantoms import write_phantoms
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["MEDROBUST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real data, kept beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the folder of real data beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def phantoms_path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "phantoms.npz"
+    write_phantoms(path, size=16, train=256, val=48, test=80)
+    return path
+
+
+@pytest.fixture(scope="session")
+def phantoms(phantoms_path, private_cache):
+    return mr.load_dataset(phantoms_path)
+
+
+@pytest.fixture(scope="session")
+def trained(phantoms):
+    """Shared between tests: copy it before changing it."""
+    return mr.train(phantoms, "fgsm", mr.Threat(4 / 255), epochs=12, batch_size=32, device="cpu")

@@ -1,0 +1,120 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+import medrobust as mr
+from medrobust.training import validation
+from medrobust.training.loop import Trainer
+from medrobust.training.recipe import make_recipe
+
+QUICK = {"epochs": 4, "batch_size": 64, "device": "cpu"}
+THREAT = mr.Threat(4 / 255)
+
+
+def same_weights(a, b):
+    return all(torch.equal(value, b.state_dict()[name]) for name, value in a.state_dict().items())
+
+
+def outcome(folder):
+    return json.loads((folder / "training.json").read_text())["outcome"]
+
+
+@pytest.mark.parametrize("method", ["pgd", "arub"])
+def test_an_interrupted_run_resumes_to_the_same_model(phantoms, tmp_path, monkeypatch, method):
+    unbroken = mr.train(phantoms, method, THREAT, **QUICK)
+    step, seen = Trainer.step, []
+
+    def interrupted(self, number, *batch):
+        seen.append(number)
+        if len(seen) == 14:
+            raise KeyboardInterrupt
+        return step(self, number, *batch)
+
+    monkeypatch.setattr(Trainer, "step", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        mr.train(phantoms, method, THREAT, out=tmp_path, **QUICK)
+    for _ in range(2):  # the second finds the model finished
+        assert same_weights(mr.train(phantoms, method, THREAT, out=tmp_path, **QUICK), unbroken)
+    assert seen == [*range(14), *range(12, 16)]
+    assert {path.name for path in tmp_path.iterdir()} == {"model.safetensors", "model.trained-on.json", "training.json"}
+
+
+def test_a_folder_with_other_work_is_not_overwritten(phantoms, tmp_path):
+    model = mr.train(phantoms, "fgsm", THREAT, out=tmp_path, **QUICK)
+    with pytest.raises(mr.InputError, match="seed was 0, now 1"):
+        mr.train(phantoms, "fgsm", THREAT, out=tmp_path, seed=1, **QUICK)
+    (tmp_path / "training.json").unlink()
+    with pytest.raises(mr.InputError, match="already holds a model"):
+        mr.train(phantoms, "fgsm", THREAT, out=tmp_path, **QUICK)
+    assert same_weights(mr.load_model(tmp_path / "model.safetensors"), model)
+
+
+def test_the_test_split_has_no_influence(phantoms):
+    rows = phantoms.rows
+    scrambled = rows.assign(label=rows.label.mask(rows.split == "test", "normal")).iloc[:-20]
+    models = [mr.train(data, "fgsm", THREAT, **QUICK) for data in (phantoms, replace(phantoms, rows=scrambled))]
+    assert same_weights(*models)
+
+
+def test_the_best_sound_epoch_at_full_eps_is_kept(phantoms, tmp_path, monkeypatch):
+    scripted = [(0.99, 0.99, False), (0.9, 0.9, False), (0.6, 0.3, False), (0.5, 0.5, True), (0.6, 0.2, False)]
+    weights = []
+
+    def score(self, model):
+        weights.append(model.network[0].weight.detach().clone())
+        return validation.Scores(1.0, *scripted[len(weights) - 1])
+
+    monkeypatch.setattr(validation.Validator, "score", score)
+    model = mr.train(phantoms, "fgsm", THREAT, out=tmp_path, **QUICK | {"epochs": 5})
+    assert outcome(tmp_path)["chosen_epoch"] == 3
+    assert torch.equal(model.network[0].weight, weights[2])
+
+
+def test_the_thesis_preset_is_the_thesis_protocol(phantoms, phantoms_path, tmp_path):
+    recipe = make_recipe("thesis", phantoms.split("train"), {})
+    assert (recipe.arch, recipe.pretrained, recipe.epochs, recipe.batch_size) == ("thesis-resnet18", True, 10, 128)
+    assert {recipe.rate_at(step) for step in range(recipe.steps)} == {0.01}
+
+    data = mr.load_dataset(phantoms_path, size=16)
+    model = mr.train(data, "arub", preset="thesis", arch="small-cnn", out=tmp_path)
+    assert (model.channels, model.size, outcome(tmp_path)["chosen_epoch"]) == (3, 16, 10)
+    assert [epoch["eps"] for epoch in outcome(tmp_path)["history"]] == pytest.approx([0.0001] * 3 + [0.001] * 7)
+
+
+def test_the_default_recipe_ramps_eps_and_decays_the_rate(phantoms):
+    recipe = make_recipe("default", phantoms.split("train"), {"epochs": 25, "arch": "resnet18"})
+    assert [recipe.eps_share_at(step) for step in (19, 39, 99)] == pytest.approx([0.5, 1, 1])
+    assert [recipe.rate_at(step) for step in (0, 50)] == pytest.approx([3e-4, 1.5e-4])
+
+
+def test_a_rare_class_is_still_learned(phantoms):
+    rows = phantoms.rows
+    rare = phantoms.subset(((rows.label == "normal") | (rows.split != "train") | (rows.index % 16 == 1)).to_numpy())
+    model = mr.train(rare, "nominal", epochs=25, batch_size=32)
+    x, y = phantoms.split("test").tensors()
+    assert model(x).argmax(1)[y == 1].float().mean() > 0.6
+
+
+def test_a_diverging_loss_is_an_error_not_a_model(phantoms, tmp_path):
+    with pytest.raises(mr.InputError, match="diverged"):
+        mr.train(phantoms, "nominal", learning_rate=1e30, out=tmp_path, **QUICK)
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("method", "threat", "options", "cause"),
+    [
+        ("trades", THREAT, {}, "nominal, fgsm, pgd, arub"),
+        ("arub:l7", THREAT, {}, "norm"),
+        ("arub", None, {}, "--eps"),
+        ("arub", mr.Threat(2), {}, "2/255"),
+        ("arub", THREAT, {"epochs": 0}, "epochs"),
+        ("arub", THREAT, {"preset": "fast"}, "preset"),
+        ("arub", THREAT, {"device": "tpu"}, "device"),
+    ],
+)
+def test_bad_settings_are_refused(phantoms, method, threat, options, cause):
+    with pytest.raises(mr.InputError, match=cause):
+        mr.train(phantoms, method, threat, **options)
