@@ -35,8 +35,8 @@ def test_the_page_is_self_contained_and_opens_with_the_measured_figures(trained,
     assert all(link.startswith("data:image/") for link in page.links)
     clean, _, attacked = result.summary.query("metric == 'sensitivity' and test in ('clean', 'worst')").value
     opening = page.text[: page.text.index("As the perturbation grows")]
-    assert f"finds {100 * clean:.0f} of 100 images with nodule" in opening
-    assert f"Under attack it finds {100 * attacked:.0f}," in opening
+    assert f"finds {int(100 * clean + 1e-9)} of 100 images with nodule" in opening
+    assert f"Under attack it finds {int(100 * attacked + 1e-9)}," in opening
     assert "16 grey levels" in opening
     assert "nothing here is a proof" in opening
     assert not any(name in page.text for name in result.images.image)

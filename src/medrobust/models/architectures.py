@@ -32,9 +32,8 @@ def small_cnn(shape: Shape, pretrained: bool) -> Built:
     while size > 4:
         layers += block(width, min(2 * width, 128), 2)
         width, size = min(2 * width, 128), -(-size // 2)
-    # Without batch norm here, the first steps of adversarial training can switch every hidden unit off for good.
-    hidden = [nn.Linear(width * size**2, 128, bias=False), nn.BatchNorm1d(128), nn.ReLU(inplace=True)]
-    head = [nn.Flatten(), *hidden, nn.Linear(128, shape.classes)]
+    # No hidden dense layer: bare, its units die early in adversarial training, and with batch norm aRUB can cheat it.
+    head = [nn.Flatten(), nn.Linear(width * size**2, shape.classes)]
     return Built(nn.Sequential(*layers, *head), (0.5,) * shape.channels, (0.25,) * shape.channels)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import pandas as pd
 
 from medrobust.evaluation.results import Results
-from medrobust.progress import duration
 from medrobust.threat import Threat
 
 METRIC_NAMES = {
@@ -117,12 +116,12 @@ class Summary:
                 [
                     self.label(model),
                     f"{threat.symbol} ε = {threat.eps:.4g}" if threat.eps else "nothing",
-                    duration(times.mean()) + (f" ± {duration(times.std())}" if self.repeats > 1 else ""),
+                    f"{times.mean():,.1f}" + (f" ± {times.std():,.1f}" if self.repeats > 1 else ""),
                     f"{times.mean() / seconds[base].mean():.1f}×",
                     ", ".join(str(entry["chosen_epoch"]) for entry in self.of(model)),
                 ]
             )
-        return [["Model", "Trained against", "Training time", f"Against {base}", "Epoch kept"], *rows]
+        return [["Model", "Trained against", "Training time, s", f"Against {base}", "Epoch kept"], *rows]
 
     def question(self) -> str:
         what = {
@@ -179,7 +178,7 @@ class Summary:
 
     def _describe(self, model: str, subject: str) -> str:
         def hundred(metric: str, eps: float) -> str:
-            return f"{100 * self.value(model, metric, eps):.0f}"
+            return str(int(100 * self.value(model, metric, eps) + 1e-9))  # rounded down: 99.7 is not "100 of 100"
 
         has_both = "sensitivity" in self.metrics and not any(pd.isna(self.value(model, m, 0)) for m in self.metrics)
         if not has_both:
