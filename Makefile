@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/medrobust demo --out runs/demo
 
 test: .venv/.peers
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -154,7 +154,7 @@ class Benchmark:
             curves["theirs"] = [accuracy(model, batches, peer_pgd(model, eps)) for eps in grid]
 
         def ours():
-            rows = mr.audit(model, data, grid, attacks="pgd", device=DEVICE, progress=False).summary
+            rows = mr.audit(model, data, grid, attacks="pgd", budget=0, device=DEVICE, progress=False).summary
             curves["ours"] = rows.query("test == 'pgd' and metric == 'accuracy'").value.mul(100).tolist()
 
         row = compared(

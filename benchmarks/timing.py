@@ -29,15 +29,15 @@ def race(functions, rounds, warm_up=2):
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def peak_megabytes(make_function, *arguments):
+def peak_megabytes(make_function, *arguments, calls=2):
     """In a fresh process: the GPU's peak allocation, or else the peak resident memory, imports included."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_peak, make_function, arguments).result() / 2**20
+        return pool.submit(_peak, make_function, arguments, calls).result() / 2**20
 
 
-def _peak(make_function, arguments):
+def _peak(make_function, arguments, calls):
     function = make_function(*arguments)
-    for _ in range(2):
+    for _ in range(calls):
         function()
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()

@@ -1,9 +1,15 @@
 """Small networks and data sets for tests."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from PIL import Image
 from torch import nn
+
+import medrobust as mr
+
+attack_only = partial(mr.audit, budget=0)
 
 
 class Residual(nn.Module):

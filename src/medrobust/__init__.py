@@ -10,11 +10,11 @@ from medrobust.errors import InputError
 from medrobust.version import __version__
 
 if TYPE_CHECKING:
-    from medrobust import attacks, objectives
-    from medrobust.api import Result, audit, demo, load_dataset, predict, study, train
+    from medrobust import attacks, bounds, objectives
+    from medrobust.api import Result, audit, demo, load_dataset, load_model, predict, study, train, verify
     from medrobust.data.dataset import Dataset
     from medrobust.data.decode import read_image
-    from medrobust.models.classifier import Classifier, load_model
+    from medrobust.models.classifier import Classifier
     from medrobust.threat import Threat
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "__version__",
     "attacks",
     "audit",
+    "bounds",
     "demo",
     "load_dataset",
     "load_model",
@@ -34,12 +35,12 @@ __all__ = [
     "read_image",
     "study",
     "train",
+    "verify",
 ]
 
-_SUBPACKAGES = ("attacks", "objectives")
+_SUBPACKAGES = ("attacks", "bounds", "objectives")
 _HOMES = {
     "Classifier": "models.classifier",
-    "load_model": "models.classifier",
     "Dataset": "data.dataset",
     "read_image": "data.decode",
     "Threat": "threat",

@@ -9,18 +9,21 @@ import pandas as pd
 import torch
 from torch import nn
 
+from medrobust.bounds.verifying import Verdict, verify_property
 from medrobust.data import loading
 from medrobust.data.dataset import Dataset
 from medrobust.data.phantoms import write_phantoms
 from medrobust.data.source import TableOptions
+from medrobust.deadline import Deadline
 from medrobust.devices import choose_device
 from medrobust.errors import InputError
 from medrobust.evaluation.audit import AuditSettings, audit_model
 from medrobust.evaluation.cases import Data, select_cases
 from medrobust.evaluation.provenance import describe_run
 from medrobust.evaluation.results import Results, combine, tabulate
-from medrobust.models.classifier import Classifier
+from medrobust.models.classifier import Classifier, load_classifier
 from medrobust.models.file import weights_digest
+from medrobust.models.onnx_model import OnnxModel
 from medrobust.models.prediction import predict_files
 from medrobust.progress import Progress
 from medrobust.studies.plan import THESIS_LARGEST_EPS, THESIS_METHODS, THESIS_REPEATS, eps_grid, plan_study
@@ -95,6 +98,9 @@ def audit(
     norm: str = "linf",
     attacks: str | Sequence[str] = ("fgsm", "pgd"),
     steps: int = 10,
+    budget: float | None = None,
+    smooth: float | None = None,
+    smooth_samples: int = 1000,
     positive: str | int | None = None,
     name: str = "model",
     batch_size: int | None = None,
@@ -103,12 +109,15 @@ def audit(
     fast: bool = True,
     progress: bool | None = None,
 ) -> Result:
-    """Attack a model that maps images in [0, 1] to logits, at each ε. The model is left as it was.
+    """Attack a model that maps images in [0, 1] to logits, at each ε, and prove what is left. The model is unchanged.
 
-    `data` is a Dataset, whose test split is used if it has one, or a pair of tensors (images, labels).
+    `data` is a Dataset, whose test split is used if it has one, or a pair of tensors (images, labels). `budget` is
+    the seconds allowed for proofs; 0 skips them. `smooth` asks for randomised smoothing, with noise of that size.
     """
     started, reporter, where = time.perf_counter(), Progress(progress), choose_device(device)
-    settings = AuditSettings(_eps_list(eps), norm, _names(attacks), steps, True, batch_size, seed, fast)
+    settings = AuditSettings(
+        _eps_list(eps), norm, _names(attacks), steps, True, batch_size, seed, fast, budget, smooth, smooth_samples
+    )
     cases = select_cases(model, data, _name(positive), reporter)
     findings = audit_model(model, cases, settings, where, reporter, f"Attacking {name}")
     tables = tabulate(name, 0, findings, settings, {"weights_digest": weights_digest(model.state_dict())})
@@ -124,6 +133,7 @@ def study(
     audit_eps: Eps | Iterable[Eps] | None = None,
     attacks: str | Sequence[str] = ("fgsm", "pgd"),
     steps: int = 10,
+    budget: float | None = None,
     out: str | Path | None = None,
     preset: str = "default",
     seed: int = 0,
@@ -145,7 +155,9 @@ def study(
     threat = threat or Threat(THESIS_EPS)
     if audit_eps is None:
         audit_eps = eps_grid(max(float(threat.eps), THESIS_LARGEST_EPS if thesis else 0))
-    settings = AuditSettings(_eps_list(audit_eps), threat.norm, _names(attacks), steps, not thesis, None, seed, fast)
+    settings = AuditSettings(
+        _eps_list(audit_eps), threat.norm, _names(attacks), steps, not thesis, None, seed, fast, budget
+    )
     data = prepared_for(preset, _require_dataset(data), reporter)
 
     def job(method: str, repeat: int) -> Job:
@@ -165,8 +177,20 @@ def study(
     return result
 
 
-def predict(model: Classifier, images: str | Path | Iterable[str | Path]) -> pd.DataFrame:
+def verify(network: str | Path, specification: str | Path, *, timeout: float = 300, device: Device = None) -> Verdict:
+    """Decide a VNN-LIB property of an ONNX network. `str()` of the verdict is VNN-COMP's result format."""
+    return verify_property(Path(network), Path(specification), Deadline(timeout), choose_device(device))
+
+
+def load_model(path: str | Path) -> Classifier | OnnxModel:
+    """A .safetensors file that medrobust saved, or a .onnx file, on the CPU and in evaluation mode."""
+    return OnnxModel(Path(path)).eval() if Path(path).suffix.lower() == ".onnx" else load_classifier(path)
+
+
+def predict(model: nn.Module, images: str | Path | Iterable[str | Path]) -> pd.DataFrame:
     """A row for each image file: `image`, `prediction`, and `p(CLASS)` for each class."""
+    if not isinstance(model, Classifier):
+        raise InputError("Only a model that medrobust saved says how to prepare an image and name its class.")
     return predict_files(model, [Path(path) for path in ([images] if isinstance(images, str | Path) else images)])
 
 
@@ -176,7 +200,7 @@ def demo(out: str | Path, *, device: Device = None, progress: bool | None = None
     if not phantoms.exists():
         write_phantoms(phantoms)
     data = load_dataset(phantoms, progress=progress)
-    return study(data, threat=Threat(4 / 255), repeats=2, epochs=8, out=out, device=device, progress=progress)
+    return study(data, threat=Threat(4 / 255), repeats=2, epochs=8, budget=3, out=out, device=device, progress=progress)
 
 
 def _result(parts: Sequence[Results], run: dict[str, object]) -> Result:

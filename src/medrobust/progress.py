@@ -57,7 +57,7 @@ class Progress:
 
     @contextmanager
     def portion(self, whole: Task, amount: float) -> Iterator[None]:
-        """Tasks inside the block count as `amount` of `whole`. If there are none, that work was done before."""
+        """The first task in the block counts as `amount` of `whole`. If there is none, that work was done before."""
         before, self._portion = whole.done, (whole, amount)
         try:
             yield
@@ -68,7 +68,7 @@ class Progress:
 
     @contextmanager
     def task(self, description: str, total: float) -> Iterator[Task]:
-        portion = self._portion
+        portion, self._portion = self._portion, None
         with ExitStack() as stack:
             display = self._bars or stack.enter_context(self._display())
             bar = display.add_task(description, total=total, remaining="")

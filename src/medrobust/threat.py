@@ -44,6 +44,10 @@ class Threat:
     def symbol(self) -> str:
         return _SYMBOLS[self.norm]
 
+    @property
+    def is_box(self) -> bool:
+        return self.norm == "linf"
+
     def require_plausible(self) -> None:
         """Refuse a radius that was given in grey levels by mistake."""
         eps = float(self.eps)
@@ -69,6 +73,15 @@ class Threat:
         if self.norm == "linf":
             return flat.abs().sum(1)  # several times faster than vector_norm on the CPU
         return torch.linalg.vector_norm(flat, _DUAL_ORDERS[self.norm], dim=1)  # type: ignore[no-any-return]
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """The point of the unit ball at which `dual_norm` is reached."""
+        if self.norm == "l2":
+            return _unit(gradient)
+        if self.norm == "linf":
+            return gradient.sign()
+        flat = gradient.flatten(1)
+        return (flat.sign() * torch.zeros_like(flat).scatter_(1, flat.abs().argmax(1, True), 1)).view(gradient.shape)
 
     def step(self, point: Tensor, gradient: Tensor, share: float) -> Tensor:
         """Move `share` of the radius along the steepest ascent. The result still needs projecting."""

@@ -37,7 +37,7 @@ def test_train_audit_and_predict_on_a_label_table(run, table, tmp_path):
     assert "epoch 2/3" in err
     assert "left" in err
 
-    code, out, _ = run("audit", model, *table, "--eps", "0.001,1/255", "--out", tmp_path / "audit")
+    code, out, _ = run("audit", model, *table, "--eps", "0.001,1/255", "--budget", 2, "--out", tmp_path / "audit")
     assert code == 0
     assert "96 images were left out" in out
     assert {path.name for path in (tmp_path / "audit").iterdir()} == {
@@ -55,7 +55,19 @@ def test_train_audit_and_predict_on_a_label_table(run, table, tmp_path):
 
 
 def test_study_with_the_engine_off(run, phantoms_path, tmp_path):
-    options = ["--methods", "nominal,arub:l1", "--eps", 0.005, "--repeats", 1, "--epochs", 1, "--no-fast"]
+    options = [
+        "--methods",
+        "nominal,arub:l1",
+        "--eps",
+        0.005,
+        "--repeats",
+        1,
+        "--epochs",
+        1,
+        "--no-fast",
+        "--budget",
+        0,
+    ]
     code, out, _ = run("study", phantoms_path, *options, "--out", tmp_path)
     assert code == 0
     assert str(tmp_path / "report.html") in out

@@ -11,7 +11,7 @@ import medrobust as mr
 from medrobust.engine import Exact, Freezer, compiling
 from medrobust.engine.cost import Cost
 from medrobust.models.margin import margin
-from tests.helpers import Residual, batch, gradient_of, relative_error
+from tests.helpers import Residual, attack_only, batch, gradient_of, relative_error
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -96,6 +96,6 @@ def test_a_compiled_half_precision_run_learns_on_a_gpu(method, phantoms, monkeyp
     monkeypatch.setattr("medrobust.engine.cost._LEAST_FLOPS_FOR_HALF", 0)
     monkeypatch.setattr(Cost, "repays_compiling", lambda *_: True)
     model = mr.train(phantoms, method, mr.Threat(4 / 255), epochs=12, batch_size=32, device="cuda")
-    on_gpu, on_cpu = (mr.audit(model, phantoms, "2/255,4/255", device=device).summary for device in ("cuda", "cpu"))
+    on_gpu, on_cpu = (attack_only(model, phantoms, "2/255,4/255", device=device).summary for device in ("cuda", "cpu"))
     assert on_gpu.value[0] > 0.7
     assert (on_gpu.value - on_cpu.value).abs().max() <= 0.05

@@ -13,7 +13,7 @@ import medrobust as mr
 from medrobust.attacks.judging import Outcome
 from medrobust.evaluation.curve import find_breaks
 from medrobust.models.margin import margin
-from tests.helpers import batch, linear
+from tests.helpers import attack_only, batch, linear
 
 
 def figure(result, test, metric="accuracy"):
@@ -44,7 +44,7 @@ def test_verdicts_on_a_linear_model_are_the_exact_ones(norm, dual, scale, output
     x, weight, grid = 0.25 + x / 2, model[1].weight.detach(), [scale * k for k in range(1, 6)]
     model[1].bias.data = -weight.sum(1) / 2
     distance = margin(model(x), y).detach() / (weight[0] - (weight[1] if outputs == 2 else 0)).norm(p=dual)
-    result = mr.audit(model, (x, y), grid, norm=norm)
+    result = attack_only(model, (x, y), grid, norm=norm)
     for eps in grid:
         expected = np.select([distance <= 0, distance <= eps], ["wrong", "broken"], "open")
         assert result.images.query("eps == @eps").verdict.tolist() == expected.tolist()
@@ -60,11 +60,11 @@ def test_the_curve_is_no_higher_than_torchattacks_at_each_eps(trained, phantoms)
     attacks = [torchattacks.PGD(trained, eps, eps / 5, 10, random_start=False) for eps in grid]
     theirs = np.array([(trained(attack(x, y)).argmax(1) == y).float().mean() for attack in attacks])
     assert theirs[0] > 0.6 > 0.3 > theirs[-1]
-    assert (figure(mr.audit(trained, phantoms, grid), "pgd") <= theirs + 0.005).all()
+    assert (figure(attack_only(trained, phantoms, grid), "pgd") <= theirs + 0.005).all()
 
 
 def test_the_tables_have_the_documented_columns(trained, phantoms):
-    result = mr.audit(trained, phantoms, ["1/255", 0, 0.001])
+    result = attack_only(trained, phantoms, ["1/255", 0, 0.001])
     assert list(result.summary) == ["model", "repeat", "test", "eps", "metric", "value", "ci_low", "ci_high"]
     assert list(result.images) == ["model", "repeat", "image", "label", "eps", "verdict", "by"]
     assert set(result.summary.test) == {"clean", "fgsm", "pgd", "worst"}
@@ -78,7 +78,7 @@ def test_images_that_were_learned_from_are_never_scored(trained, phantoms, phant
     source = mr.load_dataset(phantoms_path, size=20) if form == "other size" else phantoms
     everything = replace(source, rows=source.rows.assign(split=""))
     model = nn.Sequential(trained) if form == "wrapped" else trained
-    entry = mr.audit(model, everything.tensors() if form == "tensors" else everything, 0.01).run["models"][0]
+    entry = attack_only(model, everything.tensors() if form == "tensors" else everything, 0.01).run["models"][0]
     assert (entry["test_images"], entry["left_out_as_trained_on"]) == (80, 256 + 48)
 
 
@@ -86,20 +86,20 @@ def test_other_images_of_a_training_patient_are_left_out(trained, phantoms):
     model = copy.deepcopy(trained)
     model.record = replace(model.record, groups=frozenset({"p0"}))
     rows = phantoms.rows.assign(group=[f"p{number % 4}" for number in range(len(phantoms))])
-    assert mr.audit(model, replace(phantoms, rows=rows), 0.01).run["models"][0]["test_images"] == 60
+    assert attack_only(model, replace(phantoms, rows=rows), 0.01).run["models"][0]["test_images"] == 60
 
 
 def test_only_training_images_is_an_error_and_no_record_is_unknown_overlap(trained, phantoms):
     with pytest.raises(mr.InputError, match="trained on all 256"):
-        mr.audit(trained, phantoms.split("train"), 0.01)
-    assert mr.audit(trained.network, phantoms, 0.01).run["models"][0]["left_out_as_trained_on"] is None
+        attack_only(trained, phantoms.split("train"), 0.01)
+    assert attack_only(trained.network, phantoms, 0.01).run["models"][0]["left_out_as_trained_on"] is None
 
 
 def test_classes_are_matched_by_name(trained, phantoms):
     reversed_ = replace(phantoms, classes=phantoms.classes[::-1])
-    assert mr.audit(trained, reversed_, 0.01).summary.equals(mr.audit(trained, phantoms, 0.01).summary)
+    assert attack_only(trained, reversed_, 0.01).summary.equals(attack_only(trained, phantoms, 0.01).summary)
     with pytest.raises(mr.InputError, match="knows only 'normal', 'nodule'"):
-        mr.audit(trained, replace(phantoms, rows=phantoms.rows.assign(label="cat")), 0.01)
+        attack_only(trained, replace(phantoms, rows=phantoms.rows.assign(label="cat")), 0.01)
 
 
 @pytest.mark.parametrize("disguise", [lambda x: (255 * x).round() / 255, lambda x: x + (0 * x).sqrt(), torch.detach])
@@ -108,15 +108,15 @@ def test_an_attack_without_a_gradient_is_not_survival(trained, phantoms, disguis
         def forward(self, x):
             return trained(disguise(x))
 
-    result = mr.audit(Disguised(), phantoms, [0.02, 0.1])
+    result = attack_only(Disguised(), phantoms, [0.02, 0.1])
     assert result.inconclusive
-    assert (figure(result, "worst") <= figure(mr.audit(trained, phantoms, [0.02, 0.1]), "worst")).all()
+    assert (figure(result, "worst") <= figure(attack_only(trained, phantoms, [0.02, 0.1]), "worst")).all()
 
 
 def test_a_model_in_training_mode_is_audited_in_evaluation_mode_and_left_alone(trained, phantoms):
     model = copy.deepcopy(trained).train()
     state = torch.get_rng_state()
-    assert mr.audit(model, phantoms, 0.02).summary.equals(mr.audit(trained, phantoms, 0.02).summary)
+    assert attack_only(model, phantoms, 0.02).summary.equals(attack_only(trained, phantoms, 0.02).summary)
     assert model.training
     assert torch.equal(state, torch.get_rng_state())
     assert all(torch.equal(a, b) for a, b in zip(model.buffers(), trained.buffers(), strict=True))
@@ -128,4 +128,4 @@ def test_a_model_in_training_mode_is_audited_in_evaluation_mode_and_left_alone(t
 )
 def test_bad_settings_are_refused(trained, phantoms, options, cause):
     with pytest.raises(mr.InputError, match=cause):
-        mr.audit(trained, phantoms, **{"eps": 0.01} | options)
+        attack_only(trained, phantoms, **{"eps": 0.01} | options)

@@ -6,10 +6,10 @@ from html.parser import HTMLParser
 import pytest
 import torch
 
-import medrobust as mr
 from medrobust.evaluation.results import combine
 from medrobust.report.page import render
 from medrobust.report.summary import Summary
+from tests.helpers import attack_only
 
 HOSTILE = '=1+1<script>alert("x")</script> $\\frac{$'
 
@@ -29,7 +29,7 @@ class Page(HTMLParser):
 
 
 def test_the_page_is_self_contained_and_opens_with_the_measured_figures(trained, phantoms):
-    result = mr.audit(trained, phantoms, "4/255,16/255")
+    result = attack_only(trained, phantoms, "4/255,16/255")
     page = Page(render(result))
     assert len(page.links) == 3 + 2 * 3
     assert all(link.startswith("data:image/") for link in page.links)
@@ -43,7 +43,7 @@ def test_the_page_is_self_contained_and_opens_with_the_measured_figures(trained,
 
 
 def test_examples_really_fool_the_model(trained, phantoms):
-    examples = mr.audit(trained, phantoms, "4/255,16/255").examples["model"]
+    examples = attack_only(trained, phantoms, "4/255,16/255").examples["model"]
     assert [example.label for example in examples] == [0, 1]
     for example in examples:
         answers = trained(torch.stack([torch.tensor(example.clean), torch.tensor(example.attacked)])).argmax(1)
@@ -55,7 +55,7 @@ def test_users_text_stays_text(trained, phantoms, tmp_path):
     model = copy.deepcopy(trained)
     model.classes, model.positive = ("normal", HOSTILE), HOSTILE
     rows = phantoms.rows.assign(label=phantoms.rows.label.replace("nodule", HOSTILE), image="@" + phantoms.rows.image)
-    result = mr.audit(model, replace(phantoms, rows=rows, name=HOSTILE), 0.05, name=HOSTILE)
+    result = attack_only(model, replace(phantoms, rows=rows, name=HOSTILE), 0.05, name=HOSTILE)
     page = Page(result.save(tmp_path).read_text())
     assert "script" not in page.tags
     assert HOSTILE in page.text
@@ -66,7 +66,9 @@ def test_users_text_stays_text(trained, phantoms, tmp_path):
 def test_a_collapsed_model_is_flagged_and_never_best(trained, phantoms):
     constant = copy.deepcopy(trained)
     constant.network[-1].bias.data[1] += 1000
-    parts = [mr.audit(model, phantoms, 0.1, name=name) for name, model in [("constant", constant), ("real", trained)]]
+    parts = [
+        attack_only(model, phantoms, 0.1, name=name) for name, model in [("constant", constant), ("real", trained)]
+    ]
     results = combine(parts, {})
     summary = Summary(results)
     assert summary.value("constant", "balanced_accuracy", 0.1) == pytest.approx(0.5)
@@ -79,6 +81,6 @@ def test_a_collapsed_model_is_flagged_and_never_best(trained, phantoms):
 
 
 def test_a_test_set_of_one_class_claims_nothing_about_the_other(trained, phantoms):
-    result = mr.audit(trained, phantoms.subset((phantoms.rows.label == "normal").to_numpy()), 0.05)
+    result = attack_only(trained, phantoms.subset((phantoms.rows.label == "normal").to_numpy()), 0.05)
     assert result.summary.query("metric == 'sensitivity'").value.isna().all()
     assert "no cases" in Page(render(result)).text

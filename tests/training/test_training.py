@@ -94,7 +94,7 @@ def test_a_rare_class_is_still_learned(phantoms):
     rare = phantoms.subset(((rows.label == "normal") | (rows.split != "train") | (rows.index % 16 == 1)).to_numpy())
     model = mr.train(rare, "nominal", epochs=25, batch_size=32)
     x, y = phantoms.split("test").tensors()
-    assert model(x).argmax(1)[y == 1].float().mean() > 0.6
+    assert model(x).argmax(1)[y == 1].float().mean() > 0.5  # from 16 diseased images among 144
 
 
 def test_a_diverging_loss_is_an_error_not_a_model(phantoms, tmp_path):

@@ -10,11 +10,12 @@ from medrobust.cli.demo import demo
 from medrobust.cli.predict import predict
 from medrobust.cli.study import study
 from medrobust.cli.train import train
+from medrobust.cli.verify import verify
 from medrobust.errors import InputError
 from medrobust.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, train, audit, study, predict):
+for command in (demo, train, audit, study, predict, verify):
     app.command()(command)
 
 
@@ -28,7 +29,7 @@ def _print_version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """Train medical image classifiers that resist small perturbations, attack them, and report it."""
+    """Train medical image classifiers that resist small perturbations, attack them, and prove what can be proved."""
 
 
 def main(arguments: list[str] | None = None) -> None:

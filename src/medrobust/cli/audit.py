@@ -1,6 +1,7 @@
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 import medrobust as mr
 from medrobust.cli import inputs, options
@@ -8,13 +9,18 @@ from medrobust.cli.output import conclude
 
 
 def audit(
-    model: options.Model,
+    model: Annotated[Path, Argument(metavar="MODEL", help="A model.safetensors file of medrobust's, or a .onnx file.")],
     data: options.Data,
     eps: Annotated[str, Option(metavar="E,E", help="The perturbations to attack with, as 0.001,1/255.")],
     out: options.Out,
     norm: options.Norm = "linf",
     attacks: options.Attacks = "fgsm,pgd",
     steps: options.Steps = 10,
+    budget: options.Budget = None,
+    smooth: Annotated[
+        float | None, Option(metavar="SIGMA", help="Also certify the smoothed classifier, with noise of this size.")
+    ] = None,
+    smooth_samples: Annotated[int, Option(metavar="N", help="Noisy copies of each image.")] = 1000,
     batch_size: options.BatchSize = None,
     positive: options.Positive = None,
     images: options.Images = None,
@@ -25,7 +31,7 @@ def audit(
     device: options.Device = "auto",
     fast: options.Fast = True,
 ) -> None:
-    """Attack a model on images that it has not learned from, and write a report."""
+    """Attack a model on images that it has not learned from, prove what can be proved, and write a report."""
     classifier = mr.load_model(model)
     dataset = inputs.dataset(locals(), size=classifier.size, channels=classifier.channels, positive=None)
     out.mkdir(parents=True, exist_ok=True)  # fail now, not after the attacks
@@ -36,6 +42,9 @@ def audit(
         norm=norm,
         attacks=attacks,
         steps=steps,
+        budget=budget,
+        smooth=smooth,
+        smooth_samples=smooth_samples,
         positive=positive,
         name=model.stem,
         batch_size=batch_size,

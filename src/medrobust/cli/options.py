@@ -16,6 +16,12 @@ TrainingEps = Annotated[
 Norm = Annotated[str, Option(metavar="linf|l2|l1", help="The ball that the perturbation lies in.")]
 Attacks = Annotated[str, Option(metavar="A,A", help="Any of fgsm, pgd and bim.")]
 Steps = Annotated[int, Option(metavar="N", help="Steps of each PGD attack in the audit.")]
+Budget = Annotated[
+    float | None,
+    Option(
+        metavar="SECONDS", help="Time for proofs, for each model. 0 skips them. Default: 0.1 an image, at least 30."
+    ),
+]
 
 Preset = Annotated[str, Option(metavar="default|thesis", help="The training recipe.")]
 Arch = Annotated[

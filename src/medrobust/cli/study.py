@@ -21,6 +21,7 @@ def study(
     norm: options.Norm = "linf",
     attacks: options.Attacks = "fgsm,pgd",
     steps: options.Steps = 10,
+    budget: options.Budget = None,
     preset: options.Preset = "default",
     arch: options.Arch = None,
     pretrained: options.Pretrained = True,
@@ -42,5 +43,8 @@ def study(
     """Train several methods, attack every model, and compare them in one report."""
     shared = inputs.training_arguments(locals())
     conclude(
-        mr.study(methods=methods, repeats=repeats, audit_eps=audit_eps, attacks=attacks, steps=steps, **shared), out
+        mr.study(
+            methods=methods, repeats=repeats, audit_eps=audit_eps, attacks=attacks, steps=steps, budget=budget, **shared
+        ),
+        out,
     )

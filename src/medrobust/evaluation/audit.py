@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -19,12 +20,15 @@ from medrobust.engine import Exact, Freezer, Frozen
 from medrobust.errors import InputError, require_choice, require_positive
 from medrobust.evaluation.cases import Cases
 from medrobust.evaluation.curve import find_breaks
+from medrobust.evaluation.proving import Cascade, Proofs, Witness
+from medrobust.evaluation.smoothing import smooth_cases
 from medrobust.models.margin import class_scores, margin
 from medrobust.progress import Progress, Task
 from medrobust.threat import Threat, parse_eps
 
 _BATCH_PIXELS = {"cpu": 16 * 224**2, "cuda": 128 * 224**2}
 _BATCHES_IN_MEMORY = 16
+_WITNESSES = 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class AuditSettings:
     batch_size: int | None = None
     seed: int = 0
     fast: bool = True
+    budget: float | None = None
+    """Seconds for proofs. None goes by the number of images."""
+    smooth: float | None = None
+    smooth_samples: int = 1000
 
     def __post_init__(self) -> None:
         # ε = 0 is the clean test, which every audit has.
@@ -46,8 +54,12 @@ class AuditSettings:
             raise InputError("An audit needs at least one attack, and one ε above zero.")
         Threat(self.eps[-1], self.norm).require_plausible()
         require_positive(number_of_steps=self.steps, batch_size=self.batch_size)
+        require_positive(budget=self.budget or None, noise_size=self.smooth, number_of_samples=self.smooth_samples)
         for name in self.attacks:
             require_choice("attack", name, ATTACKS)
+
+    def seconds_for_proofs(self, images: int) -> float:
+        return max(30.0, 0.1 * images) if self.budget is None else self.budget
 
     def attack(self, name: str) -> Descent:
         return ATTACKS["bim" if name == "pgd" and not self.random_start else name](self.steps)
@@ -68,13 +80,21 @@ class Example(NamedTuple):
 class Findings:
     cases: Cases
     predictions: NDArray[Any]
-    correct: NDArray[Any]
+    margins: NDArray[Any]
     breaks: dict[str, NDArray[Any]]
     """For each attack, the index of each image's smallest breaking ε, or the number of ε."""
     stalled: NDArray[Any]
     examples: dict[int, tuple[int, Example]] = field(default_factory=dict)
     """For each class, the first of its images to be broken, by row."""
+    witnesses: list[Witness] = field(default_factory=list)
+    """A few perturbations, to check the bounds against."""
+    proofs: Proofs | None = None
+    smoothing: pd.DataFrame | None = None
     seconds: float = 0
+
+    @property
+    def first_break(self) -> NDArray[Any]:
+        return self.proofs.breaks if self.proofs else np.stack(list(self.breaks.values())).min(0)
 
 
 def audit_model(
@@ -97,7 +117,7 @@ def audit_model(
     batch_size = settings.batch_size or int(np.clip(_BATCH_PIXELS[device.type] // sample[0, 0].numel(), 1, 256))
     passes = sum(settings.attack(name).passes for name in settings.attacks) * count / batch_size
     breaks = {name: np.zeros(count, int) for name in settings.attacks}
-    findings = Findings(cases, np.zeros(count, int), np.zeros(count, bool), breaks, np.zeros(count, bool))
+    findings = Findings(cases, np.zeros(count, int), np.zeros(count), breaks, np.zeros(count, bool))
 
     freezer = Freezer(fast=settings.fast, planned_passes=passes)
     with (
@@ -111,6 +131,15 @@ def audit_model(
         for start in range(0, count, batch_size * _BATCHES_IN_MEMORY):
             block = slice(start, start + batch_size * _BATCHES_IN_MEMORY)
             auditor.audit(block, cases.images(block, device).to(dtype))
+
+    with seeded(settings.seed, device), torch.inference_mode(False), torch.no_grad():
+        if budget := settings.seconds_for_proofs(count):
+            cascade = Cascade(model, cases, np.array(settings.eps), settings.norm, findings.first_break, sample)
+            findings.proofs = cascade.run(findings.margins, findings.witnesses, budget, progress)
+        if sigma := settings.smooth:
+            findings.smoothing = smooth_cases(
+                model, cases, sample, sigma, settings.smooth_samples, settings.seed, progress
+            )
     findings.seconds = time.perf_counter() - started
     return findings
 
@@ -130,7 +159,7 @@ class _Auditor:
         scores = torch.cat([class_scores(self.exact(batch)) for batch in x.split(self.batch_size)])
         margins = margin(scores, y).cpu()
         findings.predictions[block] = scores.argmax(1).cpu().numpy()
-        findings.correct[block] = (margins > 0).numpy()
+        findings.margins[block] = margins.numpy()
 
         slopes = torch.zeros_like(margins)
         grid = torch.tensor(self.settings.eps, dtype=torch.float64)
@@ -154,7 +183,10 @@ class _Auditor:
         x, y, threat = x[rows], y[rows], Threat(eps.to(x.device), self.settings.norm)
         outcome = run_attack(self.settings.attack(name), self.exact, self.fast, x, y, threat, stop_early=True)
         for place in outcome.broken.nonzero().squeeze(1).tolist():
-            self._keep_example(name, offset + int(rows[place]), x[place], outcome.points[place], float(eps[place]))
+            witness = Witness(offset + int(rows[place]), float(eps[place]), outcome.points[place].clone())
+            self._keep_example(name, witness.row, x[place], witness.attacked, witness.eps)
+            if len(self.findings.witnesses) < _WITNESSES:
+                self.findings.witnesses.append(witness)
         # How many attacks an image will need is not known, so each one counts for most of what is left of it.
         self.task.advance(weight * 0.6 * float(pending[rows].sum()))
         pending[rows] *= 0.4

@@ -25,6 +25,8 @@ class Results:
     examples: dict[str, list[Example]] = field(repr=False)
     training: pd.DataFrame = field(repr=False)
     """A row for each model, repeat and epoch. Empty unless the models were trained in this run."""
+    smoothing: pd.DataFrame = field(repr=False)
+    """The rows of smoothing.csv. Empty unless randomised smoothing was asked for."""
 
     @property
     def inconclusive(self) -> bool:
@@ -37,38 +39,35 @@ def tabulate(name: str, repeat: int, findings: Findings, settings: AuditSettings
     cases = findings.cases
     assert cases.classes is not None
     labels, units = cases.rows.number.to_numpy(), cases.rows.unit.to_numpy()
-    by_attack = np.stack(list(findings.breaks.values()))
-    first = by_attack.min(0)
+    correct, first, attacks = findings.margins > 0, findings.first_break, findings.breaks
+    proofs = findings.proofs.by if findings.proofs else np.full((len(cases), len(settings.eps)), "")
+    by_attack = np.stack(list(attacks.values()))
+    breaker = np.where(first < by_attack.min(0), "branching", np.array(list(attacks))[by_attack.argmin(0)])
+    proved = (proofs != "") & (np.arange(len(settings.eps)) < first[:, None])
 
     def tests() -> Iterator[tuple[str, float, NDArray[Any]]]:
-        yield "clean", 0.0, findings.correct
-        for test, breaks in [*findings.breaks.items(), ("worst", first)]:
+        yield "clean", 0.0, correct
+        for test, breaks in [*attacks.items(), ("worst", first)]:
             for index, eps in enumerate(settings.eps):
                 # An attack that never got going is no evidence of robustness.
-                yield test, eps, findings.correct & (breaks > index) & ~findings.stalled
+                yield test, eps, correct & (breaks > index) & (~findings.stalled | proved[:, index])
+        if findings.proofs:
+            yield from (("proved", eps, proved[:, index]) for index, eps in enumerate(settings.eps))
+
+    def verdicts(index: int) -> dict[str, NDArray[Any]]:
+        settled = [~correct, first <= index, proved[:, index]]
+        return {
+            "verdict": np.select(settled, ["wrong", "broken", "proved"], "open"),
+            "by": np.select([*settled, findings.stalled], ["", breaker, proofs[:, index], "no gradient"], ""),
+        }
 
     summary = [
         (name, repeat, test, eps, metric, *estimate)
-        for test, eps, correct in tests()
-        for metric, estimate in metrics(correct, labels, units, cases.classes, cases.positive).items()
+        for test, eps, hits in tests()
+        for metric, estimate in metrics(hits, labels, units, cases.classes, cases.positive).items()
     ]
-    breaker = np.array(list(findings.breaks))[by_attack.argmin(0)]
-    images = [
-        pd.DataFrame(
-            {
-                "model": name,
-                "repeat": repeat,
-                "image": cases.rows.image,
-                "label": np.array(cases.classes)[labels],
-                "eps": eps,
-                "verdict": np.select([~findings.correct, first <= index], ["wrong", "broken"], "open"),
-                "by": np.select(
-                    [~findings.correct, first <= index, findings.stalled], ["", breaker, "no gradient"], ""
-                ),
-            }
-        )
-        for index, eps in enumerate(settings.eps)
-    ]
+    identity = {"model": name, "repeat": repeat, "image": cases.rows.image, "label": np.array(cases.classes)[labels]}
+    images = [pd.DataFrame({**identity, "eps": eps, **verdicts(index)}) for index, eps in enumerate(settings.eps)]
     entry = {
         "model": name,
         "repeat": repeat,
@@ -78,7 +77,9 @@ def tabulate(name: str, repeat: int, findings: Findings, settings: AuditSettings
         "test_units": len(np.unique(units)),
         "test_digest": cases.digest,
         "left_out_as_trained_on": cases.left_out,
-        "stalled": int((findings.stalled & (first > 0)).sum()),
+        "stalled": int((findings.stalled & (first > proved.sum(1))).sum()),
+        "proof_budget": settings.seconds_for_proofs(len(cases)),
+        "proof_notes": findings.proofs.notes if findings.proofs else [],
         "audit_seconds": findings.seconds,
     }
     return Results(
@@ -87,6 +88,7 @@ def tabulate(name: str, repeat: int, findings: Findings, settings: AuditSettings
         {"classes": list(cases.classes), "positive": cases.positive, "models": [entry]},
         {name: [example for _, (_, example) in sorted(findings.examples.items())]},
         pd.DataFrame(),
+        pd.DataFrame() if findings.smoothing is None else findings.smoothing,
     )
 
 
@@ -98,4 +100,5 @@ def combine(parts: Sequence[Results], run: dict[str, Any]) -> Results:
         run | parts[0].run | {"models": [entry for part in parts for entry in part.run["models"]]},
         {name: next(p.examples[name] for p in parts if name in p.examples) for part in parts for name in part.examples},
         pd.concat([part.training for part in parts], ignore_index=True),
+        pd.concat([part.smoothing for part in parts], ignore_index=True),
     )

@@ -80,7 +80,7 @@ class Classifier(nn.Module):
 _SETTINGS = ("arch", "classes", "size", "channels", "positive", "threshold")
 
 
-def load_model(path: str | Path) -> Classifier:
+def load_classifier(path: str | Path) -> Classifier:
     """A saved Classifier, on the CPU and in evaluation mode."""
     stored = read_model_file(Path(path))
     try:

@@ -32,13 +32,17 @@ _STYLE: Any = {
 
 
 def robustness_figure(summary: Summary, test: str) -> str:
-    """Each metric against ε, under one attack."""
+    """Each metric against ε, under one attack. For "proved", the band up to the attacked figure."""
     with rc_context(_STYLE):
         figure, panels = _panels(len(summary.metrics), top=0.72)
         for axes, metric in zip(panels, summary.metrics, strict=True):
             for number, model in enumerate(summary.models):
                 curve = 100 * summary.curve(model, test, metric)
-                axes.fill_between(curve.index, curve.low, curve.high, color=_line(number)["color"], alpha=0.13, lw=0)
+                low, high, colour = curve.low, curve.high, _line(number)["color"]
+                if test == "proved":
+                    low, high = curve.value, 100 * summary.curve(model, "worst", metric).value
+                    axes.plot(curve.index, high, color=colour, linestyle="--", linewidth=1)
+                axes.fill_between(curve.index, low, high, color=colour, alpha=0.13, lw=0)
                 axes.plot(curve.index, curve.value, clip_on=False, **_line(number))
             axes.set(xlim=(0, summary.eps), ylim=(0, 100), xlabel="ε")
             axes.set_title(f"{METRIC_NAMES[metric]}, %", fontweight="bold", fontsize=10, y=1.25)

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from medrobust.evaluation.audit import Example
 from medrobust.evaluation.results import Results
 from medrobust.progress import duration
-from medrobust.report import figures
+from medrobust.report import figures, smoothing
 from medrobust.report.summary import METRIC_NAMES, Summary, grey_levels, listed
 
 _EXAMPLES_PER_MODEL = 2
@@ -31,6 +31,8 @@ def render(results: Results) -> str:
         run=results.run,
         metric_names=METRIC_NAMES,
         curves={test: figures.robustness_figure(summary, test) for test in tests},
+        band_figure=figures.robustness_figure(summary, "proved") if summary.has_proofs else None,
+        smoothing=None if results.smoothing.empty else (smoothing.caption(results), smoothing.table(results)),
         training_figure=None if results.training.empty else figures.training_figure(summary),
         examples={model: [_show(e) for e in found[:_EXAMPLES_PER_MODEL]] for model, found in results.examples.items()},
     )

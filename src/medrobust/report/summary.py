@@ -1,5 +1,6 @@
 """The results in plain words and small tables, for the page and the terminal."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,10 @@ def listed(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
 
+def _of_hundred(share: float) -> str:
+    return str(int(100 * share + 1e-9))  # rounded down: 99.7 is not "100 of 100"
+
+
 class Summary:
     def __init__(self, results: Results) -> None:
         self.results = results
@@ -38,6 +43,7 @@ class Summary:
         self.eps = self.grid[-1]
         self.threat = Threat(self.eps, self.run["audit"]["norm"])
         self.metrics = [name for name in METRIC_NAMES if results.summary.metric.eq(name).any()]
+        self.has_proofs = bool(results.summary.value[results.summary.test == "proved"].gt(0).any())
         grouped = results.summary.groupby(["model", "test", "metric", "eps"])
         self._pooled = grouped.agg(
             value=("value", "mean"), spread=("value", "std"), low=("ci_low", "mean"), high=("ci_high", "mean")
@@ -55,8 +61,8 @@ class Summary:
             self._curves[model, test, metric] = rows.set_index("eps").sort_index()[["value", "spread", "low", "high"]]
         return self._curves[model, test, metric]
 
-    def value(self, model: str, metric: str, eps: float) -> float:
-        return float(self.curve(model, "worst", metric).value[eps])
+    def value(self, model: str, metric: str, eps: float, test: str = "worst") -> float:
+        return float(self.curve(model, test, metric).value[eps])
 
     def of(self, model: str) -> list[dict[str, Any]]:
         return [entry for entry in self.entries if entry["model"] == model]
@@ -85,22 +91,27 @@ class Summary:
             f"In percent, {self.spread_meaning}."
         )
 
-    def cell(self, model: str, metric: str, eps: float) -> str:
-        value, spread, low, high = 100 * self.curve(model, "worst", metric).loc[eps].to_numpy()
+    def cell(self, model: str, metric: str, eps: float, test: str = "worst") -> str:
+        value, spread, low, high = 100 * self.curve(model, test, metric).loc[eps].to_numpy()
         if pd.isna(value):
             return "no cases"
         return f"{value:.1f} ± {spread:.1f}" if self.repeats > 1 else f"{value:.1f} ({low:.0f}–{high:.0f})"
 
     def headline_table(self) -> Table:
         others = ["sensitivity", "specificity"] if "sensitivity" in self.metrics else ["accuracy"]
-        columns = [("balanced_accuracy", 0.0), *((metric, self.eps) for metric in ["balanced_accuracy", *others])]
-        header = [f"{METRIC_NAMES[metric]}, {'attacked' if eps else 'clean'}" for metric, eps in columns]
+        columns = [("balanced_accuracy", 0.0, "worst"), ("balanced_accuracy", self.eps, "worst")]
+        columns += [("balanced_accuracy", self.eps, "proved")] * self.has_proofs
+        columns += [(metric, self.eps, "worst") for metric in others]
+        header = [
+            f"{METRIC_NAMES[metric]}, {'proved' if test == 'proved' else 'attacked' if eps else 'clean'}"
+            for metric, eps, test in columns
+        ]
         rows = [[self.label(model), *(self.cell(model, *column) for column in columns)] for model in self.models]
         return [["Model", *header], *rows]
 
-    def grid_table(self, metric: str) -> Table:
+    def grid_table(self, metric: str, test: str = "worst") -> Table:
         rows = [
-            [f"{eps:.4g}", f"{255 * eps:.3g}", *(self.cell(model, metric, eps) for model in self.models)]
+            [f"{eps:.4g}", f"{255 * eps:.3g}", *(self.cell(model, metric, eps, test) for model in self.models)]
             for eps in [0.0, *self.grid]
         ]
         return [["ε", "Grey levels", *map(self.label, self.models)], *rows]
@@ -148,6 +159,41 @@ class Summary:
             sentences.append(f"Its lead over {listed(rivals)} is within the uncertainty of a test set of this size.")
         return sentences
 
+    @property
+    def limits(self) -> str:
+        if self.has_proofs:
+            return "The true robust figure lies between the proved one and the attacked one."
+        return "Attacked figures are upper limits: a stronger attack may lower them, and nothing here is a proof."
+
+    def band(self) -> list[str]:
+        """A sentence on the model with the most proved, at the largest ε that has any proof."""
+        if not self.has_proofs or not (models := self.ranking()):
+            return []
+        for eps in reversed(self.grid):
+            proved, model = max((self.value(model, "balanced_accuracy", eps, "proved"), model) for model in models)
+            if proved > 0:
+                return [
+                    f"At ε = {eps:.4g} ({grey_levels(eps)}), {model if len(self.models) > 1 else 'the model'} is right "
+                    f"under any possible attack on between {_of_hundred(proved)} and "
+                    f"{_of_hundred(self.value(model, 'balanced_accuracy', eps))} of 100 images, with each class "
+                    "counted equally. The first figure is proved."
+                ]
+        return []
+
+    def proof_notes(self) -> list[str]:
+        """Why images stay open. Models with the same reason, but for its figures, share the first one's note."""
+        notes: dict[str, tuple[str, list[str]]] = {}
+        for entry in self.entries:
+            if text := " ".join(entry["proof_notes"]):
+                notes.setdefault(re.sub(r"[-+]?\d[\d.e+-]*( s| min| h)?", "", text), (text, []))[1].append(
+                    entry["model"]
+                )
+        sentences = []
+        for text, models in notes.values():
+            first, *others = dict.fromkeys(models)
+            sentences.append(f"{first}: {text}" + (f" Likewise {listed(others)}." if others else ""))
+        return sentences
+
     def cautions(self) -> list[str]:
         notes = ["These images are synthetic. The figures say nothing about real patients."] * self.run["data"][
             "synthetic"
@@ -178,7 +224,7 @@ class Summary:
 
     def _describe(self, model: str, subject: str) -> str:
         def hundred(metric: str, eps: float) -> str:
-            return str(int(100 * self.value(model, metric, eps) + 1e-9))  # rounded down: 99.7 is not "100 of 100"
+            return _of_hundred(self.value(model, metric, eps))
 
         has_both = "sensitivity" in self.metrics and not any(pd.isna(self.value(model, m, 0)) for m in self.metrics)
         if not has_both:

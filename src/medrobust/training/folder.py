@@ -11,7 +11,7 @@ from torch import Tensor
 
 from medrobust.errors import InputError
 from medrobust.files import read_json, replacing, write_json
-from medrobust.models.classifier import Classifier, load_model
+from medrobust.models.classifier import Classifier, load_classifier
 
 FORMAT_VERSION = 1
 _WRITER = ThreadPoolExecutor(1)  # Python waits for it at exit, so Ctrl-C does not cut a checkpoint short
@@ -44,7 +44,7 @@ class RunFolder:
 
     def finished(self) -> tuple[Classifier, dict[str, Any]] | None:
         if self.model_path.exists() and "outcome" in self._log:
-            return load_model(self.model_path), self._log["outcome"]
+            return load_classifier(self.model_path), self._log["outcome"]
         return None
 
     def resume(self) -> dict[str, Any] | None:

@@ -1,0 +1,74 @@
+"""Interval propagation: a box that holds each node's value, in float64, widened to cover rounding."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from medrobust.bounds.activations import Activation, SCurve
+from medrobust.bounds.graph import Graph
+from medrobust.bounds.region import Region
+
+_UNDERFLOW = 1e-100  # far above all that underflow can lose, and far below anything that matters
+
+
+@dataclass
+class Boxes:
+    """Lists by node, of (B, size) tensors."""
+
+    region: Region
+    lower: list[Tensor] = field(default_factory=list)
+    upper: list[Tensor] = field(default_factory=list)
+    noise: list[Tensor] = field(default_factory=list)
+    """Bounds the rounding error of carrying a unit coefficient from this node back to the nearest activations."""
+
+    def __getitem__(self, rows: Tensor | slice) -> "Boxes":
+        lower, upper, noise = ([box[rows] for box in boxes] for boxes in (self.lower, self.upper, self.noise))
+        return Boxes(self.region[rows], lower, upper, noise)
+
+    def magnitude(self, node: int) -> Tensor:
+        return torch.maximum(-self.lower[node], self.upper[node])
+
+    def narrow(self, node: int, lower: Tensor, upper: Tensor) -> None:
+        """A bound that is NaN says nothing, and is passed over."""
+        self.lower[node], self.upper[node] = self.lower[node].fmax(lower), self.upper[node].fmin(upper)
+
+
+Refine = Callable[[Boxes, int], None]
+"""May narrow the newest box, before later ones are computed from it."""
+
+
+def propagate(graph: Graph, region: Region, refine: Refine | None = None) -> Boxes:
+    boxes, roundoff = Boxes(region), graph.roundoff
+    for number, node in enumerate(graph.nodes):
+        if node.op is None or isinstance(node.op, Activation):
+            lower, upper = region.lower, region.upper
+            if node.op is not None:
+                lower, upper = (node.op(ends[node.inputs[0]]) for ends in (boxes.lower, boxes.upper))
+            floor = float(isinstance(node.op, SCurve))
+            lower, upper = lower - roundoff * (lower.abs() + floor), upper + roundoff * (upper.abs() + floor)
+            noise = lower.new_zeros(1, 1).expand_as(lower)
+        else:
+            middles = [(boxes.lower[i] + boxes.upper[i]) / 2 for i in node.inputs]
+            spreads = [
+                torch.cat([boxes.upper[i] - middle, boxes.noise[i].add(boxes.magnitude(i), alpha=roundoff)])
+                for i, middle in zip(node.inputs, middles, strict=True)
+            ]
+            middle = graph.linear_part(node, middles)
+            radius, noise = graph.linear_part(graph.absolute[number], spreads).chunk(2)
+            noise = noise + (
+                _UNDERFLOW + node.bias_error + (0 if node.bias_size is None else roundoff * node.bias_size)
+            )
+            middle, radius = middle if node.bias is None else middle + node.bias, radius + noise
+            lower, upper = middle - radius, middle + radius
+        boxes.lower.append(lower)
+        boxes.upper.append(upper)
+        boxes.noise.append(noise)
+        if node.larger_of:
+            boxes.narrow(
+                number, *(torch.maximum(*(ends[i] for i in node.larger_of)) for ends in (boxes.lower, boxes.upper))
+            )
+        if refine:
+            refine(boxes, number)
+    return boxes

@@ -1,0 +1,103 @@
+"""A network as a short list of affine maps and activations."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from medrobust.bounds.activations import Activation
+from medrobust.bounds.affine import Dense, Linear
+from medrobust.bounds.windows import moved, whole
+
+
+@dataclass(frozen=True)
+class Node:
+    op: Linear | Activation | None
+    """None for the input."""
+    inputs: tuple[int, ...]
+    shape: tuple[int, ...]
+    """(H, W, C) for a feature map, else (n,)."""
+    bias: Tensor | None = None
+    """Flat."""
+    bias_size: Tensor | None = None
+    """The sum of the sizes of the terms that were folded into the bias, which its rounding error is relative to."""
+    bias_error: Tensor | float = 0.0
+    """How far the true bias may lie from `bias`, beyond rounding."""
+    larger_of: tuple[int, int] | None = None
+    """Two nodes of which this is the maximum. Their boxes give a tighter one than its own inputs' do."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Node 0 is the input and the last node is the output. Values pass between nodes flat, as (M, size)."""
+
+    nodes: tuple[Node, ...]
+    order: Tensor
+    """For each unit of node 0, its place in a flattened image."""
+
+    @property
+    def output(self) -> int:
+        return len(self.nodes) - 1
+
+    def flatten(self, x: Tensor) -> Tensor:
+        return x.flatten(1)[:, self.order]
+
+    def restore(self, flat: Tensor) -> Tensor:
+        """Back to the order of a flattened image."""
+        return flat[:, self.order.argsort()]
+
+    def __call__(self, flat: Tensor) -> Tensor:
+        return self.values(flat)[-1]
+
+    def values(self, flat: Tensor) -> list[Tensor]:
+        values = [flat]
+        for node in self.nodes[1:]:
+            inputs = [values[i] for i in node.inputs]
+            value = node.op(inputs[0]) if isinstance(node.op, Activation) else self.linear_part(node, inputs)
+            values.append(value if node.bias is None else value + node.bias)
+        return values
+
+    def linear_part(self, node: Node, inputs: list[Tensor]) -> Tensor:
+        assert isinstance(node.op, Linear)
+        window = whole(node.shape)
+        needed = window and node.op.footprint(window)
+        shapes = [self.nodes[i].shape for i in node.inputs]
+        maps = [moved(x.reshape(-1, *shape), whole(shape), needed) for x, shape in zip(inputs, shapes, strict=True)]
+        return node.op.apply(maps).flatten(1)
+
+    @cached_property
+    def activations(self) -> dict[int, Activation]:
+        return {i: node.op for i, node in enumerate(self.nodes) if isinstance(node.op, Activation)}
+
+    @cached_property
+    def absolute(self) -> dict[int, Node]:
+        """Each affine node with the sizes of its weights."""
+        return {i: replace(n, op=n.op.absolute()) for i, n in enumerate(self.nodes) if isinstance(n.op, Linear)}
+
+    @cached_property
+    def single(self) -> "Graph":
+        """In float32, for searches. Nothing computed with it counts as a bound."""
+
+        def cast(node: Node) -> Node:
+            op = node.op.to(torch.float32) if isinstance(node.op, Linear) else node.op
+            return replace(node, op=op, bias=None if node.bias is None else node.bias.float())
+
+        return replace(self, nodes=tuple(map(cast, self.nodes)))
+
+    @cached_property
+    def roundoff(self) -> float:
+        """A relative error that exceeds all that float64 can make in one node. docs/proofs.md has the argument."""
+        linear = [node for node in self.nodes if isinstance(node.op, Linear)]
+        fan_in = [sum(self.nodes[i].size for i in node.inputs) for node in linear]
+        sums = [node.op.longest_sum for node in linear if isinstance(node.op, Linear)]
+        return 8 * (max(*fan_in, *sums, *(node.size for node in self.nodes), 1) + 4 * len(self.nodes) + 64) * 2.0**-53
+
+    def followed_by(self, weight: Tensor, bias: Tensor) -> "Graph":
+        last = Node(Dense((weight,)), (self.output,), (len(weight),), bias, bias.abs())
+        return replace(self, nodes=(*self.nodes, last))

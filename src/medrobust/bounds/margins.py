@@ -1,0 +1,154 @@
+"""Sound lower bounds on a classifier's margin, by any method."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from medrobust.bounds.complete import Answer, decide
+from medrobust.bounds.dual import lagrangian, optimised_dual
+from medrobust.bounds.frame import cheapest_frame
+from medrobust.bounds.linear import CHUNK, SLOPES, interval_boxes, linear_boxes, output_bounds
+from medrobust.bounds.query import Query
+from medrobust.bounds.reading import read_graph
+from medrobust.bounds.region import Region
+from medrobust.deadline import Deadline
+from medrobust.devices import full_precision, seeded
+from medrobust.engine import Exact
+from medrobust.errors import InputError, require_choice, require_positive
+from medrobust.models import margin as margins
+from medrobust.models.checks import require_images, require_labels
+from medrobust.threat import Threat
+
+METHODS = ("interval", "dual", "linear", "complete")
+_DUAL_STEPS = 200
+_WORK_PER_SECOND = {"cpu": 2e10, "cuda": 2e12}
+_SECONDS_PER_IMAGE = 60.0
+
+
+class Prover:
+    """One model, read once. Bounds are float64, (N,), and valid whenever the deadline stops them."""
+
+    def __init__(self, model: nn.Module, x: Tensor, *, clip: bool = True) -> None:
+        self.graph, self._exact, self._clip = read_graph(model, x), Exact(model), clip
+        self.classes = self.graph.nodes[-1].size
+        self._units = sum(node.size for node in self.graph.nodes)
+        # Once glibc has freed a block this large, it keeps memory between chunks and stops faulting it in anew.
+        torch.empty(31 << 20, dtype=torch.uint8)
+
+    def batch_size(self, device: torch.device) -> int:
+        return max(1, CHUNK[device.type] // self._units)
+
+    def linear_seconds(self, device: torch.device) -> float:
+        """Roughly what CROWN takes for one image, if half of the units need tightening."""
+        sources = {self.graph.nodes[number].inputs[0] for number in self.graph.activations} | {self.graph.output}
+        work = sum(self.graph.nodes[node].size * cheapest_frame(self.graph, node).work for node in sources)
+        return work / (_WORK_PER_SECOND[device.type] * (1 if device.type == "cuda" else torch.get_num_threads()))
+
+    def interval(self, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        def bound(region: Region, rows: Tensor) -> Tensor:
+            return lagrangian(self.graph, interval_boxes(self.graph, region), rows, {})
+
+        return self._each_batch(bound, x, y, threat, self.batch_size(x.device))
+
+    def dual(self, x: Tensor, y: Tensor, threat: Threat, steps: int, deadline: Deadline) -> Tensor:
+        def bound(region: Region, rows: Tensor) -> Tensor:
+            boxes, share = interval_boxes(self.graph, region), self.batch_size(x.device)
+            return torch.cat(
+                [optimised_dual(self.graph, boxes, part, steps, deadline) for part in rows.split(share, 1)], 1
+            )
+
+        return self._each_batch(bound, x, y, threat, max(1, self.batch_size(x.device) // (self.classes - 1)))
+
+    def linear(self, x: Tensor, y: Tensor, threat: Threat, slopes: str, deadline: Deadline) -> Tensor:
+        effort = replace(SLOPES[slopes], deadline=deadline)
+
+        def bound(region: Region, rows: Tensor) -> Tensor:
+            boxes = linear_boxes(self.graph, region, effort)
+            bounds = output_bounds(self.graph, boxes, rows, effort)
+            return bounds if effort.parallel else bounds.maximum(lagrangian(self.graph, boxes, rows, {}))
+
+        return self._each_batch(bound, x, y, threat, self.batch_size(x.device))
+
+    def complete(self, image: Tensor, label: Tensor, threat: Threat, deadline: Deadline) -> Answer:
+        """For a batch of one. A counterexample is an image, judged on the model itself."""
+
+        def confirm(point: Tensor) -> Tensor | None:
+            candidate = self.graph.restore(point[None]).view(image.shape).to(image.dtype)
+            candidate = threat.confine(candidate, image) if self._clip else candidate
+            return None if margins.margin(self._exact(candidate), label) > 0 else candidate
+
+        rows = self._leads(label)[0]
+        graph = self.graph.followed_by(rows, rows.new_zeros(len(rows)))
+        clauses = torch.eye(len(rows), dtype=torch.bool, device=image.device)
+        with full_precision(image.device):
+            return decide(Query(graph, self._region(image, threat), clauses, confirm), deadline)
+
+    def _region(self, x: Tensor, threat: Threat) -> Region:
+        return Region.around(self.graph.flatten(x), threat, clip=self._clip)
+
+    def _leads(self, y: Tensor) -> Tensor:
+        """(N, K − 1, K): the true class less each rival."""
+        rivals = (y[:, None] + torch.arange(1, self.classes, device=y.device)) % self.classes
+        return (F.one_hot(y, self.classes)[:, None] - F.one_hot(rivals, self.classes)).double()
+
+    def _each_batch(
+        self, bound: Callable[[Region, Tensor], Tensor], x: Tensor, y: Tensor, threat: Threat, size: int
+    ) -> Tensor:
+        def batches() -> Iterator[Tensor]:
+            for rows in torch.arange(len(x), device=x.device).split(size):
+                yield bound(self._region(x[rows], threat.select(rows)), self._leads(y[rows])).amin(1)
+
+        with full_precision(x.device):
+            return torch.cat(list(batches()))
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def margin(
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    method: str = "linear",
+    *,
+    slopes: str = "optimised",
+    steps: int = _DUAL_STEPS,
+    timeout: float | None = None,
+    clip: bool = True,
+) -> Tensor:
+    """A lower bound on each image's margin over the whole ball, (N,). Above zero proves the image.
+
+    `slopes` is for "linear": "wong-kolter", "crown" or "optimised". `steps` is for "dual". `timeout` is in seconds
+    for each image; "complete" has 60 by default, and stops as soon as it knows the margin's sign. With `clip=False`
+    the ball is not cut to [0, 1].
+    """
+    require_choice("method", method, METHODS)
+    require_choice("slopes", slopes, SLOPES)
+    require_positive(timeout=timeout, number_of_steps=steps + 1)
+    if clip:
+        require_images(x)
+    elif method == "complete" and not threat.is_box:
+        raise InputError("A complete search in an L2 or L1 ball needs clip=True.")
+    x, y = x.detach(), require_labels(y, len(x)).to(x.device)
+    if not len(x):
+        return x.new_empty(0)
+    prover, deadline = Prover(model, x, clip=clip), Deadline(timeout and timeout * len(x))
+    if int(y.max()) >= prover.classes:
+        raise InputError(f"The model scores {prover.classes} classes, but there is a label {int(y.max())}.")
+
+    if method == "interval":
+        bounds = prover.interval(x, y, threat)
+    elif method == "dual":
+        bounds = prover.dual(x, y, threat, steps, deadline)
+    else:
+        bounds = prover.linear(x, y, threat, slopes if method == "linear" else "crown", deadline)
+    if method == "complete":
+        with seeded(0, x.device):
+            for row in (bounds <= 0).nonzero():
+                answer = prover.complete(x[row], y[row], threat.select(row), Deadline(timeout or _SECONDS_PER_IMAGE))
+                bounds[row] = bounds[row].clamp(min=answer.bound)
+    rounded = bounds.to(x.dtype)
+    return torch.where(rounded > bounds, rounded.nextafter(rounded.new_tensor(-torch.inf)), rounded)

@@ -1,0 +1,68 @@
+"""Randomised smoothing (Cohen, Rosenfeld and Kolter, 2019), for networks too large to bound.
+
+The smoothed classifier answers with the class that the model gives most often under Gaussian noise. A radius is a
+statement about that classifier, not about the model, and it holds with the stated confidence, not for certain.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from medrobust.devices import seeded
+from medrobust.engine import Exact
+from medrobust.errors import InputError, require_positive
+from medrobust.models.checks import require_images
+from medrobust.models.margin import class_scores
+
+ABSTAIN = -1
+_BATCH_PIXELS = {"cpu": 2**20, "cuda": 2**24}
+
+
+class Smoothed(NamedTuple):
+    prediction: Tensor
+    """The smoothed classifier's class, or -1 where it abstains."""
+    radius: Tensor
+    """In the L2 norm. Zero where it abstains."""
+    confidence: float
+    """For each image, the chance that its radius holds."""
+
+
+@torch.no_grad()
+def smooth(
+    model: nn.Module,
+    x: Tensor,
+    sigma: float,
+    *,
+    samples: int = 1000,
+    choosing_samples: int = 100,
+    confidence: float = 0.999,
+    seed: int = 0,
+) -> Smoothed:
+    """The noise has standard deviation `sigma` and is not clipped to [0, 1]."""
+    from scipy import stats
+
+    require_images(x)
+    require_positive(sigma=sigma, number_of_samples=min(samples, choosing_samples))
+    if not 0.5 <= confidence < 1:
+        raise InputError(f"The confidence must be at least 0.5 and below 1, not {confidence}.")
+    exact = Exact(model)
+
+    def votes(image: Tensor, count: int) -> Tensor:
+        batch, tallies = max(1, _BATCH_PIXELS[x.device.type] // image.numel()), []
+        for start in range(0, count, batch):
+            noise = torch.randn(min(batch, count - start), *image.shape, dtype=x.dtype, device=x.device)
+            scores = class_scores(exact(noise.mul_(sigma).add_(image)))
+            tallies.append(scores.argmax(1)[~scores.isnan().any(1)].bincount(minlength=scores.shape[1]))
+        return torch.stack(tallies).sum(0)
+
+    predictions, radii = [], []
+    with seeded(seed, x.device):
+        for image in x:
+            # The class is chosen on one set of copies and counted on another, or the count would be biased upwards.
+            choice = int(votes(image, choosing_samples).argmax())
+            hits = int(votes(image, samples)[choice])
+            share = float(stats.beta.ppf(1 - confidence, hits, samples - hits + 1)) if hits else 0.0  # Clopper-Pearson
+            predictions.append(choice if share > 0.5 else ABSTAIN)
+            radii.append(sigma * float(stats.norm.ppf(share)) if share > 0.5 else 0.0)
+    return Smoothed(torch.tensor(predictions, dtype=torch.long), torch.tensor(radii, dtype=torch.float64), confidence)
