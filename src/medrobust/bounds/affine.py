@@ -109,13 +109,13 @@ class Convolution(Linear):
         if coefficients.shape[1:3] == (1, 1) and self.groups == 1:
             kernel = weight.permute(0, 2, 3, 1)
             return [(coefficients.flatten(1) @ kernel.flatten(1)).view(-1, *kernel.shape[1:])]
-        if weight.dtype == torch.float64 and self.groups == 1:
+        if weight.dtype == torch.float64 and self.groups == 1 and len(weight) >= 32:  # where PyTorch's is slower
             return [self._transpose_by_products(coefficients)]
         maps = F.conv_transpose2d(coefficients.permute(0, 3, 1, 2), weight, stride=self.stride, groups=self.groups)
         return [maps.permute(0, 2, 3, 1)]
 
     def _transpose_by_products(self, coefficients: Tensor) -> Tensor:
-        """One matrix product for each stride-sized block of the kernel. PyTorch's float64 kernel goes row by row."""
+        """One matrix product for each stride-sized block of the kernel."""
         (count, height, width, _), (down, across) = coefficients.shape, self.stride
         outputs, inputs, tall, wide = self.weights[0].shape
         kernel = F.pad(self.weights[0], (0, -wide % across, 0, -tall % down))

@@ -6,6 +6,9 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+# Coefficients in one batch of domains.
+BATCH = {"cpu": 2**21, "cuda": 2**26}
+
 B = TypeVar("B", bound=tuple[Tensor, ...])
 """A named tuple of tensors, with one row for each domain."""
 

@@ -75,7 +75,7 @@ class Sites:
     def __init__(self, graph: Graph, frame: Frame, numbers: Tensor | None = None) -> None:
         """`numbers` counts through images and, in a local frame, the target's positions. None is every image."""
         self._graph, self._frame = graph, frame
-        self._places: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._places: dict[object, tuple[Tensor, Tensor | None]] = {}
         self.images: Tensor | slice = slice(None) if numbers is None else numbers
         if frame.is_local:
             assert numbers is not None
@@ -90,8 +90,10 @@ class Sites:
         places, inside = self._locate(node)
         if len(values) > 1:
             places = places + (height * width * torch.as_tensor(self.images))[:, None]
-        window = values.reshape(-1, channels).index_select(0, places.flatten()).view(*places.shape, channels)
-        return (window if inside is None else window.masked_fill_(~inside[..., None], 0)).flatten(1)
+        window = values.reshape(-1, channels).index_select(0, places.flatten())
+        if inside is not None:
+            window.index_fill_(0, (~inside).flatten().nonzero().squeeze(1), 0)
+        return window.view(len(places), -1)
 
     def inside(self, node: int) -> Tensor | None:
         """(sites, size of window): whether a place is in the map and not its padding. None if all are."""
@@ -99,9 +101,9 @@ class Sites:
         return None if inside is None else inside.repeat_interleave(self._graph.nodes[node].shape[2], 1)
 
     def _locate(self, node: int) -> tuple[Tensor, Tensor | None]:
-        if node not in self._places:
-            window, (height, width, _) = self._frame.windows[node], self._graph.nodes[node].shape
-            assert window
+        window, (height, width, _) = self._frame.windows[node], self._graph.nodes[node].shape
+        assert window
+        if (key := (window, height, width)) not in self._places:  # a layer and its activation share theirs
             rows, columns = (
                 (span.start + span.step * position)[:, None] + torch.arange(span.size, device=position.device)
                 for span, position in zip(window, self._position, strict=True)
@@ -109,5 +111,5 @@ class Sites:
             kept_rows, kept_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
             inside = ((rows == kept_rows)[:, :, None] & (columns == kept_columns)[:, None]).flatten(1)
             places = (width * kept_rows[:, :, None] + kept_columns[:, None]).flatten(1)
-            self._places[node] = places, None if inside.all() else inside
-        return self._places[node]
+            self._places[key] = places, None if inside.all() else inside
+        return self._places[key]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from medrobust.bounds.ascent import Schedule, ascend
 from medrobust.bounds.boxes import Boxes
-from medrobust.bounds.domains import Stack, join, pick
+from medrobust.bounds.domains import BATCH, Stack, join, pick
 from medrobust.bounds.frame import whole_frame
-from medrobust.bounds.linear import CHUNK, Effort, linear_boxes
+from medrobust.bounds.linear import Effort, linear_boxes
 from medrobust.bounds.query import Query
 from medrobust.bounds.region import Region
 from medrobust.bounds.relaxed import Relaxed
@@ -38,7 +38,7 @@ class InputSplits:
         self._frame = whole_frame(query.graph, query.graph.output)
         self._sizes = [node.size for node in query.graph.nodes]
         self._axes = (region.lower < region.upper)[0].nonzero().squeeze(1)
-        self._batch = max(2, min(1024, CHUNK[self._axes.device.type] // (self._frame.size * len(query.clauses))))
+        self._batch = max(2, min(1024, BATCH[self._axes.device.type] // (self._frame.size * len(query.clauses))))
         everything = torch.ones_like(query.clauses[:, 0])
         self._stack = Stack(_Domains(*_side_by_side(boxes), query.even_rows[None], everything[None]))
         self.closed_bound, self.gave_up = math.inf, False

@@ -18,7 +18,7 @@ from medrobust.bounds.relaxed import Relaxed
 from medrobust.deadline import Deadline
 
 # Coefficients alive at once. On the CPU, chunks that fit the cache are also the fastest.
-CHUNK = {"cpu": 2**21, "cuda": 2**26}
+CHUNK = {"cpu": 3 * 2**20, "cuda": 2**26}
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ from torch import Tensor
 from medrobust.bounds.activations import Activation
 from medrobust.bounds.ascent import Schedule, ascend
 from medrobust.bounds.boxes import Boxes
-from medrobust.bounds.domains import Stack, join, pick
+from medrobust.bounds.domains import BATCH, Stack, join, pick
 from medrobust.bounds.frame import whole_frame
 from medrobust.bounds.leaves import solve_leaf
-from medrobust.bounds.linear import CHUNK
 from medrobust.bounds.query import Query
 from medrobust.bounds.relaxed import Relaxed
 from medrobust.deadline import Deadline
@@ -40,7 +39,7 @@ class UnitSplits:
         self._query, self._boxes, self._deadline = query, boxes, deadline
         self._frame = whole_frame(graph, graph.output)
         self._sources = {i: graph.nodes[i].inputs[0] for i in graph.activations if i in self._frame.windows}
-        self._batch = max(2, min(2048, CHUNK[query.clauses.device.type] // self._frame.size))
+        self._batch = max(2, min(2048, BATCH[query.clauses.device.type] // self._frame.size))
         self.closed_bound, self.gave_up = math.inf, False
 
         def root_ends(ends: list[Tensor], outwards: float) -> Tensor:

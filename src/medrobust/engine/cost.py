@@ -15,7 +15,8 @@ from medrobust.models.modes import evaluating
 _FLOPS_PER_CPU_THREAD = 3e11
 _FLOPS_PER_GPU = 1e14
 _SECONDS_PER_LAYER = 4e-5
-_SHARE_SAVED_BY_COMPILING = {"cpu": 0.15, "cuda": 0.5}
+# On the CPU the convolutions, which compiling does not touch, take nearly all of the time.
+_SHARE_SAVED_BY_COMPILING = {"cpu": 0.02, "cuda": 0.5}
 _COMPILE_SECONDS_PER_LAYER_PASS = 0.2
 _LEAST_FLOPS_FOR_HALF = 2e8
 
