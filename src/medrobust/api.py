@@ -200,7 +200,7 @@ def demo(out: str | Path, *, device: Device = None, progress: bool | None = None
     if not phantoms.exists():
         write_phantoms(phantoms)
     data = load_dataset(phantoms, progress=progress)
-    return study(data, threat=Threat(4 / 255), repeats=2, epochs=8, budget=3, out=out, device=device, progress=progress)
+    return study(data, threat=Threat(4 / 255), repeats=2, epochs=8, budget=0, out=out, device=device, progress=progress)
 
 
 def _result(parts: Sequence[Results], run: dict[str, object]) -> Result:

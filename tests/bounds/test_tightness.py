@@ -118,11 +118,22 @@ def test_optimising_slopes_tightens_the_bound(name):
     assert optimised.mean() > crown.mean()
 
 
-def test_wong_and_kolters_published_figure(shared):
-    model = mr.load_model(shared / "verification" / "kw_mnist_eps0.1.onnx")
-    with np.load(shared / "data" / "mnist.npz") as data:
-        x, y = torch.tensor(data["test_images"])[:, None] / 255, torch.tensor(data["test_labels"])
-    assert int((mr.bounds.margin(model, x, y, mr.Threat(0.1), slopes="wong-kolter", clip=False) <= 0).sum()) == 582
+def test_wong_kolter_is_the_textbook_dual_network():
+    model, x, y = problem(0, 8, 12, 12, 3)
+    weights, biases = ([p.detach().numpy() for p in list(model.parameters())[i::2]] for i in (0, 1))
+
+    def least(rows, depth):
+        total = rows @ biases[depth]
+        for layer in range(depth, 0, -1):
+            units = np.eye(len(biases[layer - 1]))
+            lower, upper = least(units, layer - 1).clip(max=0), (-least(-units, layer - 1)).clip(0)
+            rows = rows @ weights[layer] * upper / (upper - lower)
+            total = total + rows @ biases[layer - 1] - rows.clip(max=0) @ lower
+        return total + rows @ weights[0] @ x[0].numpy() - 0.2 * abs(rows @ weights[0]).sum(1)
+
+    expected = least(np.delete(np.eye(3)[int(y)] - np.eye(3), int(y), 0), 2).min()
+    found = mr.bounds.margin(model, x, y, mr.Threat(0.2), slopes="wong-kolter", clip=False)
+    assert float(found) == pytest.approx(expected, abs=1e-9)
 
 
 def test_a_timeout_still_gives_a_bound():

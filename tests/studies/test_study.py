@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 
 import medrobust as mr
-from medrobust.evaluation.audit import AuditSettings
 from medrobust.training.loop import Trainer
 from tests.helpers import noise
 
@@ -26,9 +25,7 @@ def test_the_demo_shows_the_nominal_model_falling_and_robust_ones_holding(tmp_pa
     assert len({entry["test_digest"] for entry in run["models"]}) == 1
 
     monkeypatch.delattr(Trainer, "step")  # a second run trains nothing
-    monkeypatch.setattr(AuditSettings, "seconds_for_proofs", lambda *_: 0)  # what a budget proves depends on the clock
-    again = mr.demo(tmp_path).summary.query("test in ('clean', 'fgsm', 'pgd')")
-    assert again.value.tolist() == result.summary.query("test in ('clean', 'fgsm', 'pgd')").value.tolist()
+    pd.testing.assert_frame_equal(mr.demo(tmp_path).summary, result.summary)
 
 
 def test_resplit_gives_each_repeat_its_own_test_set_shared_by_the_methods(phantoms):
@@ -47,9 +44,7 @@ def test_many_classes_in_colour(tmp_path):
         mr.load_dataset(tmp_path / "a.npz"), "arub,pgd", mr.Threat(0.01), repeats=1, epochs=1, budget=0, out=tmp_path
     )
     assert set(result.summary.metric) == {"accuracy", "balanced_accuracy", *(f"recall:{k}" for k in range(5))}
-    assert (
-        "each class counted equally" in (tmp_path / "report.html").read_text() or result.run["models"][0]["collapsed"]
-    )
+    assert "0, 1, 2, 3 and 4" in (tmp_path / "report.html").read_text()
 
 
 def test_a_bad_last_method_stops_the_study_before_any_training(phantoms, tmp_path):

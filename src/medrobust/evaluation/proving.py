@@ -76,8 +76,12 @@ class Cascade:
         else:
             self.proofs.notes.append(f"A linear bound would take about {duration(seconds)} for each image.")
         self._cross_check(witnesses[: max(1, int(budget / 50 / seconds))], linear="linear" in stages)
-        if self._is_hopeless(stages.get("linear", stages["interval"]), margins):
+        reasons = {name: self._why_hopeless(stages[name], margins) for name in list(stages)[:2]}
+        if all(reasons.values()):
+            self.proofs.notes.insert(0, list(reasons.values())[-1])
             return self.proofs
+        if reasons["interval"]:
+            del stages["interval"]
 
         batch = prover.batch_size(self._like.device)
         for name, stage in stages.items():
@@ -137,21 +141,19 @@ class Cascade:
             self.proofs.breaks[rows] = places
         return np.array([answer.bound])
 
-    def _is_hopeless(self, stage: Stage, margins: NDArray[Any]) -> bool:
-        """Judged on the easiest cases: the images with the widest margins, at the smallest ε."""
+    def _why_hopeless(self, stage: Stage, margins: NDArray[Any]) -> str:
+        """Empty if it is not. Judged on the easiest cases: the images with the widest margins, at the smallest ε."""
         rows = self._open_rows()
         rows = rows[np.argsort(-margins[rows])[:_PILOT_IMAGES]]
         if not len(rows):
-            return False
+            return ""
         bounds = stage(rows, np.zeros(len(rows), int))
         if (bounds > -_HOPELESS * margins[rows]).any() or self._deadline.has_passed:
-            return False
-        self.proofs.notes.insert(
-            0,
+            return ""
+        return (
             f"Bounds are hopeless for this network: at the smallest ε, a clean margin of {margins[rows[0]]:.3g} "
-            f"is bounded by {bounds[0]:.1e}. Proofs need a small network, or one trained for them.",
+            f"is bounded by {bounds[0]:.1e}. Proofs need a small network, or one trained for them."
         )
-        return True
 
     def _cross_check(self, witnesses: list[Witness], *, linear: bool) -> None:
         """Bound some broken images. No bound may exceed the margin of the perturbation that broke the image."""
@@ -159,8 +161,8 @@ class Cascade:
             return
         rows, eps, points = zip(*witnesses, strict=True)
         x, y, threat = self._batch(np.array(rows), np.array(eps))
-        prover, attacked = self._prover, torch.stack(points)
-        bounds = prover.linear(x, y, threat, "optimised", self._deadline) if linear else prover.interval(x, y, threat)
+        prover, attacked, deadline = self._prover, torch.stack(points), self._deadline.within(self._deadline.left / 10)
+        bounds = prover.linear(x, y, threat, "optimised", deadline) if linear else prover.interval(x, y, threat)
         if (bounds > margin(Exact(self._model)(attacked), y)).any():
             # The model's own float32 rounding can do that much. In float64 it cannot.
             exact = margin(Exact(copy.deepcopy(self._model).double())(attacked.double()), y)
