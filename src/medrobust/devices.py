@@ -40,6 +40,16 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def autotuned() -> Iterator[None]:
+    """Let cuDNN time its kernels, which pays when one shape comes again and again."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+@contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """True float32: no autocast, and no TF32, which cuDNN uses unless told otherwise."""
     backends: Any = torch.backends

@@ -1,5 +1,6 @@
 """The `medrobust` command. Each subcommand parses and prints, and leaves the work to the API."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -33,6 +34,8 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows cannot hold an ε
     try:
         app(arguments, prog_name="medrobust")
     except InputError as error:

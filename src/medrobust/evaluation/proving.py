@@ -94,7 +94,7 @@ class Cascade:
             limit *= 4
         if self._deadline.has_passed and len(self._open_rows()):
             self.proofs.notes.append(
-                f"The budget of {duration(budget)} ran out with {len(self._open_rows())} images open."
+                f"The budget of {duration(budget)} ran out with {len(self._open_rows())} images open; --budget sets it."
             )
         return self.proofs
 

@@ -11,7 +11,7 @@ from medrobust.data.classes import require_positive_class
 from medrobust.data.dataset import Dataset
 from medrobust.data.loading import prepared_as
 from medrobust.data.splits import Splits, make_splits
-from medrobust.devices import seeded
+from medrobust.devices import autotuned, seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError, require_choice
 from medrobust.models.classifier import Classifier
@@ -95,7 +95,7 @@ class Job:
             with seeded(self.seed, device):
                 model, objective = self.new_model(), self.objective()
             trainer = Trainer(model, objective, self.recipe, device, fast=self.fast)
-            with torch.enable_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            with torch.enable_grad(), autotuned():
                 outcome = trainer.fit(self.splits, self.seed, folder, progress, title)
             model.to(memory_format=torch.contiguous_format).eval()
             if folder:
