@@ -56,6 +56,7 @@ def _writes_into_a_constant(self, x):
         (lambda self, x: x + float(x[0, 0, 0, 0]), "float"),
         (lambda self, x: x + torch.tensor(x.tolist()), "'tolist'"),
         (lambda self, x: x + torch.from_numpy(x.detach().numpy()), "'numpy'"),
+        (lambda self, x: x + 1e-9 * x.new_full((), x[0, 0, 0, 0].detach()), "'new_full'"),
         (lambda self, x: x + 1e-9 * x.data, "'data'"),
         (lambda self, x: F.dropout(x, 0.1), "stays on"),
         (lambda self, x: x + 1e-9 * torch.randn(x.shape), "random"),

@@ -144,3 +144,9 @@ def test_a_timeout_still_gives_a_bound():
         bound = mr.bounds.margin(model, x, y, threat, method, timeout=1e-9)
         assert (mr.bounds.margin(model, x, y, threat, "interval") - 1e-9 <= bound).all()
         assert (bound <= attacked).all()
+
+
+def test_a_point_within_rounding_of_zero_is_left_undecided():
+    model, x, y = problem(0, 3, 4, 2)
+    model[-1].bias.data[y] += 1e-14 - margin(model(x), y).item()
+    assert -1e-9 < mr.bounds.margin(model, x, y, mr.Threat(0), "complete", timeout=5) <= 0

@@ -57,7 +57,7 @@ def decide(query: Query, deadline: Deadline) -> Answer:
 
 def _choose_search(query: Query, boxes: Boxes, deadline: Deadline) -> Search | None:
     """None if so many units are loose that branching is out of reach."""
-    if query.region.ball is None and int((query.region.lower < query.region.upper).sum()) <= _FEW_INPUTS:
+    if query.region.ball is None and 0 < int((query.region.lower < query.region.upper).sum()) <= _FEW_INPUTS:
         return InputSplits(query, boxes, deadline)
     condensed = condense(query.graph, boxes)
     return UnitSplits(replace(query, graph=condensed[0]), condensed[1], deadline) if condensed else None

@@ -34,7 +34,8 @@ class Prover:
     def __init__(self, model: nn.Module, x: Tensor, *, clip: bool = True) -> None:
         self.graph, self._exact, self._clip = read_graph(model, x), Exact(model), clip
         self.classes = self.graph.nodes[-1].size
-        self._units = sum(node.size for node in self.graph.nodes)
+        sizes = [node.size for node in self.graph.nodes]
+        self._units = sum(sizes) + self.classes * max(sizes[-3:])  # the boxes, and a row for each class at the head
         # Once glibc has freed a block this large, it keeps memory between chunks and stops faulting it in anew.
         torch.empty(31 << 20, dtype=torch.uint8)
 

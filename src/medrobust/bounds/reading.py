@@ -21,10 +21,10 @@ from medrobust.errors import InputError
 from medrobust.models.margin import class_scores
 from medrobust.models.modes import evaluating
 
-# These read a tensor's description, never its values.
+# These read their first argument's description, never its values.
 _DESCRIPTIONS = {
     *("shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "layout", "stride", "is_contiguous"),
-    *("is_floating_point", "is_cuda", "is_nested", "requires_grad", "hash", "result_type"),
+    *("is_floating_point", "is_cuda", "is_nested", "requires_grad", "hash"),
     *("new_tensor", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"),
 }
 # These take only a type or a shape from their second argument.
@@ -85,7 +85,7 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs, name = kwargs or {}, _name(func)
         followed = [t for t in _tensors([args, list(kwargs.values())]) if id(t) in self._known]
-        if not followed or name in _DESCRIPTIONS or (name in _IMITATIONS and id(args[0]) not in self._known):
+        if not followed or self._ignores_values(name, args, followed):
             return func(*args, **kwargs)
         if name not in RULES and name not in MOVES:
             raise UnboundableError(f"The operator {name!r} cannot be bounded.")
@@ -94,7 +94,7 @@ class _Recorder(TorchFunctionMode):
         versions = {id(tensor): (tensor, tensor._version) for tensor in _tensors([args, list(kwargs.values())])}
         try:
             values = _move(func, given, named) if name in MOVES else [RULES[name](self.builder, *given, **named)]
-        except (NotImplementedError, TypeError) as error:
+        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
             use = str(error) if isinstance(error, NotImplementedError) else "with these arguments"
             raise UnboundableError(f"The operator {name!r} {use} cannot be bounded.") from error
         output = func(*args, **kwargs)
@@ -106,6 +106,11 @@ class _Recorder(TorchFunctionMode):
                 raise UnboundableError(f"The operator {name!r}, giving {tensor.dtype}, cannot be bounded.")
             self._known[id(tensor)] = tensor, value
         return output
+
+    def _ignores_values(self, name: str, args: tuple[Any, ...], followed: list[Tensor]) -> bool:
+        if name in _DESCRIPTIONS:
+            return len(followed) == 1 and bool(args) and followed[0] is args[0]
+        return name == "result_type" or (name in _IMITATIONS and id(args[0]) not in self._known)
 
     def _forget_views(self, changed: Tensor, name: str) -> None:
         if id(changed) not in self._known and changed._base is not None:
