@@ -4,8 +4,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+import medrobust as mr
+from medrobust.engine.cost import Cost
 from medrobust.engine.rewrites import rewritten
-from tests.helpers import Residual, batch, relative_error
+from tests.helpers import Residual, batch, gradient_of, relative_error
 
 
 def pairs(low, high):
@@ -45,3 +47,11 @@ def test_half_precision_stays_inside(half):
     output = rewritten(model, half)(x)
     assert (seen, output.dtype) == ([half], torch.float32)
     assert 0 < relative_error(output.detach(), model(x).detach()) < 0.02
+
+
+def test_half_precision_arub_points_the_same_way_with_depthwise_layers(monkeypatch):
+    monkeypatch.setattr(Cost, "half", lambda *_, **__: torch.bfloat16)
+    model, data = Residual(), batch(16)
+    model.block[0] = torch.nn.Conv2d(8, 8, 3, padding=1, groups=8)
+    fast, plain = (gradient_of(mr.objectives.ARUB(mr.Threat(0.01), fast=f)(model, *data), model) for f in (True, False))
+    assert 0.98 < F.cosine_similarity(fast, plain, 0) < 1

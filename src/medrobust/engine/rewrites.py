@@ -71,8 +71,14 @@ class _Rewrites(TorchFunctionMode):
     ) -> Tensor | None:
         if input.dim() != 4 or isinstance(padding, str):
             return None
-        x, weight = packed(input, self.half), packed(weight, self.half)
         geometry = Geometry(_pair(stride), _pair(padding), _pair(dilation), groups)
+        if self.half and groups > 1 and weight.shape[1] == 1 and weight.requires_grad and input.is_cpu:
+            # The CPU has no fast 16-bit kernel for a depthwise layer's weight gradient.
+            with torch.autocast("cpu", enabled=False):
+                return self._convolve(packed(input, weight.dtype), packed(weight, None), bias, geometry).to(self.half)
+        return self._convolve(packed(input, self.half), packed(weight, self.half), bias, geometry)
+
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
         if x.requires_grad and (self.second_order or geometry.is_stem(weight)):
             return convolve(x, weight, bias, geometry)
         return geometry.convolve(x, weight, bias)

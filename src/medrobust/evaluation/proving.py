@@ -73,7 +73,7 @@ class Cascade:
         if seconds < budget / 4:
             for name, slopes in (("linear", "crown"), ("optimised", "optimised")):
                 stages[name] = partial(self._bound, partial(prover.linear, slopes=slopes, deadline=self._deadline))
-        else:
+        elif len(self._open_rows()):
             self.proofs.notes.append(f"A linear bound would take about {duration(seconds)} for each image.")
         self._cross_check(witnesses[: max(1, int(budget / 50 / seconds))], linear="linear" in stages)
         reasons = {name: self._why_hopeless(stages[name], margins) for name in list(stages)[:2]}
