@@ -109,7 +109,9 @@ class Convolution(Linear):
         if coefficients.shape[1:3] == (1, 1) and self.groups == 1:
             kernel = weight.permute(0, 2, 3, 1)
             return [(coefficients.flatten(1) @ kernel.flatten(1)).view(-1, *kernel.shape[1:])]
-        if weight.dtype == torch.float64 and self.groups == 1 and len(weight) >= 32:  # where PyTorch's is slower
+        # PyTorch's float64 kernel is the faster only for the middle layers of narrow networks.
+        suits_pytorch = self.groups > 1 or (len(weight) < 32 and weight.shape[1] > 4 and weight.shape[2] > 1)
+        if weight.dtype == torch.float64 and not suits_pytorch:
             return [self._transpose_by_products(coefficients)]
         maps = F.conv_transpose2d(coefficients.permute(0, 3, 1, 2), weight, stride=self.stride, groups=self.groups)
         return [maps.permute(0, 2, 3, 1)]
@@ -121,11 +123,12 @@ class Convolution(Linear):
         kernel = F.pad(self.weights[0], (0, -wide % across, 0, -tall % down))
         blocks = kernel.unflatten(3, (-1, across)).unflatten(2, (-1, down)).permute(2, 4, 0, 3, 5, 1).flatten(3)
         rows, columns = height + blocks.shape[0] - 1, width + blocks.shape[1] - 1
-        summed, flat = coefficients.new_zeros(count, rows, columns, blocks.shape[3]), coefficients.reshape(-1, outputs)
+        # Padded to the output's grid, each block's contribution is a shift along one long axis.
+        flat = F.pad(coefficients, (0, 0, 0, columns - width, 0, rows - height)).reshape(-1, outputs)
+        summed = flat @ blocks[0, 0].contiguous()
         for i, j in product(*map(range, blocks.shape[:2])):
-            summed[:, i : i + height, j : j + width] += (flat @ blocks[i, j].contiguous()).view(
-                count, height, width, -1
-            )
+            if shift := i * columns + j:
+                summed[shift:].addmm_(flat[:-shift], blocks[i, j].contiguous())
         maps = summed.view(count, rows, columns, down, -1).transpose(2, 3).reshape(count, rows * down, -1, inputs)
         return maps[:, : (height - 1) * down + tall, : (width - 1) * across + wide]
 
