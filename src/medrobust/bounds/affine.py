@@ -129,7 +129,9 @@ class Convolution(Linear):
         for i, j in product(*map(range, blocks.shape[:2])):
             if shift := i * columns + j:
                 summed[shift:].addmm_(flat[:-shift], blocks[i, j].contiguous())
-        maps = summed.view(count, rows, columns, down, -1).transpose(2, 3).reshape(count, rows * down, -1, inputs)
+        maps: Tensor = (
+            summed.view(count, rows, columns, down, -1).transpose(2, 3).reshape(count, rows * down, -1, inputs)
+        )
         return maps[:, : (height - 1) * down + tall, : (width - 1) * across + wide]
 
     def footprint(self, window: Window) -> Window:
