@@ -14,6 +14,7 @@ from torch import Tensor
 from medrobust.bounds.activations import Rectifier, SCurve
 from medrobust.bounds.affine import Convolution, Dense
 from medrobust.bounds.builder import Builder, Value, constant, inverse
+from medrobust.engine.convolution import pair
 
 Operand = Value | Tensor | float
 Size = int | Sequence[int]
@@ -24,10 +25,6 @@ MOVES = {
     *("contiguous", "clone", "getitem", "narrow", "select", "expand", "repeat", "flip", "roll", "movedim"),
     *("chunk", "split", "unbind", "index_select", "pixel_shuffle", "pixel_unshuffle"),
 }
-
-
-def _pair(size: Size) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else (int(size[0]), int(size[-1]))
 
 
 def _fixed(*operands: object) -> None:
@@ -42,7 +39,7 @@ def _slide(b: Builder, node: int, op: Convolution, size: Sequence[int], bias: Te
 def _each_channel(b: Builder, x: Value, kernel: Tensor, stride: Size, padding: Size, size: Sequence[int]) -> Value:
     channels = x.places.shape[1]
     weight = constant(kernel, x.places).repeat(channels, 1, 1, 1)
-    return _slide(b, b.as_maps(x), Convolution((weight,), _pair(stride), _pair(padding), channels), size)
+    return _slide(b, b.as_maps(x), Convolution((weight,), pair(stride), pair(padding), channels), size)
 
 
 def conv2d(
@@ -60,14 +57,14 @@ def conv2d(
     size = F.conv2d(
         input.places.to("meta", weight.dtype), weight.to("meta"), None, stride, padding, dilation, groups
     ).shape[2:]
-    down, across = _pair(dilation)
+    down, across = pair(dilation)
     kernel = constant(0, weight).new_zeros(
         *weight.shape[:2], (weight.shape[2] - 1) * down + 1, (weight.shape[3] - 1) * across + 1
     )
     kernel[:, :, ::down, ::across] = weight
     if isinstance(padding, str):
         padding = [(side - 1) // 2 * (padding == "same") for side in kernel.shape[2:]]
-    op = Convolution((kernel.contiguous(memory_format=torch.channels_last),), _pair(stride), _pair(padding), groups)
+    op = Convolution((kernel.contiguous(memory_format=torch.channels_last),), pair(stride), pair(padding), groups)
     return _slide(b, node, op, size, None if bias is None else constant(bias, weight))
 
 
@@ -159,7 +156,7 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
-    geometry = (_pair(kernel_size), _pair(stride or kernel_size), _pair(padding), ceil_mode)
+    geometry = (pair(kernel_size), pair(stride or kernel_size), pair(padding), ceil_mode)
     ones = torch.ones_like(input.places[:1, :1], dtype=torch.float64)
     weights = F.avg_pool2d(ones, *geometry, count_include_pad, divisor_override) / F.avg_pool2d(
         ones, *geometry, True, 1
@@ -212,7 +209,7 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Value:
-    kernel, strides, pads, gaps = map(_pair, (kernel_size, stride or kernel_size, padding, dilation))
+    kernel, strides, pads, gaps = map(pair, (kernel_size, stride or kernel_size, padding, dilation))
     if return_indices or gaps != (1, 1):
         raise NotImplementedError("with indices or dilation")
     x = b.maps(b.as_maps(input))

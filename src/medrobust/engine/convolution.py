@@ -4,6 +4,7 @@ PyTorch differentiates a convolution's input gradient with a kernel as large as 
 the derivatives is one ordinary convolution pass.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Pair = tuple[int, int]
+
+
+def pair(size: int | Sequence[int]) -> Pair:
+    return (size, size) if isinstance(size, int) else (int(size[0]), int(size[-1]))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from medrobust.engine.batch_norm import batch_norm
-from medrobust.engine.convolution import Geometry, Pair, convolve
+from medrobust.engine.convolution import Geometry, convolve, pair
 
 Network = Callable[[Tensor], Tensor]
 aten = torch.ops.aten
@@ -71,7 +71,7 @@ class _Rewrites(TorchFunctionMode):
     ) -> Tensor | None:
         if input.dim() != 4 or isinstance(padding, str):
             return None
-        geometry = Geometry(_pair(stride), _pair(padding), _pair(dilation), groups)
+        geometry = Geometry(pair(stride), pair(padding), pair(dilation), groups)
         if self.half and groups > 1 and weight.shape[1] == 1 and weight.requires_grad and input.is_cpu:
             # The CPU has no fast 16-bit kernel for a depthwise layer's weight gradient.
             with torch.autocast("cpu", enabled=False):
@@ -110,7 +110,3 @@ class _Rewrites(TorchFunctionMode):
     def view(self, tensor: Tensor, *shape: Any, **named: Any) -> Tensor | None:
         # The model expects the default layout, in which this is a view. In channels-last it may have to be a copy.
         return None if named or isinstance(shape[0], torch.dtype) else tensor.reshape(*shape)
-
-
-def _pair(value: int | Sequence[int]) -> Pair:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
