@@ -87,7 +87,7 @@ class Summary:
     @property
     def headline_caption(self) -> str:
         return (
-            f"Clean, and under every attack at {self.threat.symbol} ε = {self.eps:.4g} ({grey_levels(self.eps)}). "
+            f"Clean, and under the attacks tried at {self.threat.symbol} ε = {self.eps:.4g} ({grey_levels(self.eps)}). "
             f"In percent, {self.spread_meaning}."
         )
 
