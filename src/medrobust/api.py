@@ -29,7 +29,7 @@ from medrobust.progress import Progress
 from medrobust.studies.plan import THESIS_LARGEST_EPS, THESIS_METHODS, THESIS_REPEATS, eps_grid, plan_study
 from medrobust.studies.run import run_study
 from medrobust.threat import Threat, parse_eps
-from medrobust.training.job import Job, prepared_for
+from medrobust.training.job import Job, default_size, prepared_for
 from medrobust.training.recipe import THESIS_EPS, Choices
 
 Eps = float | str
@@ -73,6 +73,7 @@ def train(
     method: str,
     threat: Threat | None = None,
     *,
+    start: nn.Module | None = None,
     out: str | Path | None = None,
     preset: str = "default",
     seed: int = 0,
@@ -82,10 +83,17 @@ def train(
     progress: bool | None = None,
     **choices: Unpack[Choices],
 ) -> Classifier:
-    """Train one model. With `out`, it is saved there, and the same call resumes from the last epoch's checkpoint."""
+    """Train one model. With `out`, it is saved there, and the same call resumes from the last epoch's checkpoint.
+
+    `start` is a trained model to build on. It is left as it is.
+    """
     reporter, where = Progress(progress), choose_device(device)
-    data = prepared_for(preset, _require_dataset(data), reporter)
-    job = Job.plan(data, method, threat, preset=preset, choices=choices, seed=seed, resplit=resplit, fast=fast)
+    if start is not None and not isinstance(start, Classifier):
+        raise InputError("Training can start only from a model that medrobust saved.")
+    data = prepared_for(preset, method, _require_dataset(data), start, reporter)
+    job = Job.plan(
+        data, method, threat, preset=preset, choices=choices, seed=seed, resplit=resplit, fast=fast, start=start
+    )
     reporter.say(job.description)
     return job.run(Path(out) if out else None, where, reporter, method).model
 
@@ -158,7 +166,9 @@ def study(
     settings = AuditSettings(
         _eps_list(audit_eps), threat.norm, _names(attacks), steps, not thesis, None, seed, fast, budget
     )
-    data = prepared_for(preset, _require_dataset(data), reporter)
+    # Every method sees the same images, so all of them take the smallest size that any needs.
+    smallest = min(_names(methods), key=lambda method: default_size(preset, method, 2**16), default="")
+    data = prepared_for(preset, smallest, _require_dataset(data), None, reporter)
 
     def job(method: str, repeat: int) -> Job:
         return Job.plan(
@@ -195,12 +205,13 @@ def predict(model: nn.Module, images: str | Path | Iterable[str | Path]) -> pd.D
 
 
 def demo(out: str | Path, *, device: Device = None, progress: bool | None = None) -> Result:
-    """The thesis's five methods on synthetic chest phantoms. It needs no download."""
+    """The thesis's five methods and one made for proofs, on synthetic chest phantoms. It needs no download."""
     phantoms = Path(out) / "synthetic-phantoms.npz"
     if not phantoms.exists():
         write_phantoms(phantoms)
     data = load_dataset(phantoms, progress=progress)
-    return study(data, threat=Threat(4 / 255), repeats=2, epochs=8, budget=0, out=out, device=device, progress=progress)
+    methods, threat = [*THESIS_METHODS, "ibp"], Threat(4 / 255)
+    return study(data, methods, threat, repeats=2, epochs=8, budget=2, out=out, device=device, progress=progress)
 
 
 def _result(parts: Sequence[Results], run: dict[str, object]) -> Result:

@@ -63,3 +63,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
     finally:
         for switch, precision in zip(switches, before, strict=True):
             switch.fp32_precision = precision
+
+
+def keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it keeps memory between steps and stops faulting it in anew."""
+    torch.empty(31 << 20, dtype=torch.uint8)

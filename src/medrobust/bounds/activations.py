@@ -15,6 +15,9 @@ from torch import Tensor
 
 def dot(coefficients: Tensor, values: Tensor) -> Tensor:
     """(B, S, n) against (B or 1, 1, n), giving (B, S)."""
+    if torch.is_autocast_enabled(values.device.type):  # these sums cancel one another, so 16 bits will not do
+        with torch.autocast(values.device.type, enabled=False):
+            return dot(coefficients.to(values.dtype), values)
     if len(values) == 1:
         return coefficients @ values[0, 0]
     if coefficients.shape[1] == 1:
@@ -36,6 +39,7 @@ class Box(NamedTuple):
 class Relaxation:
     """`start`, `least` and `most` are the parameters' default and range, each (B, 1, n)."""
 
+    box: Box
     start: Tensor
     least: Tensor
     most: Tensor
@@ -44,7 +48,7 @@ class Relaxation:
         """The coefficients on the input, and the offset."""
         raise NotImplementedError
 
-    def push(self, x: Tensor, gradient: Tensor) -> Tensor:
+    def push(self, x: Tensor, gradient: Tensor | None) -> Tensor:
         """The value at `x` of the lines that the last `pull` used. Writes the bound's gradient for the parameters."""
         raise NotImplementedError
 
@@ -118,7 +122,7 @@ class _Triangle(Relaxation):
     def __init__(self, leak: float, box: Box, parallel: bool) -> None:
         self.box, self.leak = box, leak
         below, above = box.lower.clamp(max=0), box.upper.clamp(min=0)
-        width = (above - below).clamp_min_(torch.finfo(above.dtype).tiny)
+        width = (above - below).clamp_min_(torch.finfo(above.dtype).tiny ** 0.5)  # its square is in the gradient
         share = above / width
         self.chord = leak + (1 - leak) * share if leak else share
         # Taken from the slope as rounded, so the chord lies above both ends whatever that rounding was.
@@ -152,9 +156,10 @@ class _Triangle(Relaxation):
         charged = self.rising if side is None else self.rising.addcmul(parameters, side.abs())
         return pulled, dot(self.falling, self.intercept + rounding) - dot(charged, rounding)
 
-    def push(self, x: Tensor, gradient: Tensor) -> Tensor:
+    def push(self, x: Tensor, gradient: Tensor | None) -> Tensor:
         side = self.box.side
-        torch.mul(x, self.rising if side is None else self.rising * self.free - side, out=gradient)
+        if gradient is not None:
+            torch.mul(x, self.rising if side is None else self.rising * self.free - side, out=gradient)
         # A blend by 0 or 1, which is much faster than `where`.
         return (self.slope * x).lerp_(torch.addcmul(self.intercept, self.chord, x), self.falling.sign().neg_())
 
@@ -235,6 +240,7 @@ class _Tangents(Relaxation):
         pulled, offset = coefficients * self.slope, (coefficients * self.intercept).sum(-1)
         return pulled, offset if rounding is None else offset - dot(coefficients.abs() + pulled.abs(), rounding)
 
-    def push(self, x: Tensor, gradient: Tensor) -> Tensor:
-        torch.mul(self.coefficients * self.default, x - self.touch, out=gradient)
+    def push(self, x: Tensor, gradient: Tensor | None) -> Tensor:
+        if gradient is not None:
+            torch.mul(self.coefficients * self.default, x - self.touch, out=gradient)
         return torch.addcmul(self.intercept, self.slope, x)

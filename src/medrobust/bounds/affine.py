@@ -70,7 +70,8 @@ class Dense(Linear):
 
     def transpose(self, coefficients: Tensor) -> list[Tensor]:
         """Given (B, S, n), it uses that the S rows of one image tend to have their zeros in the same places."""
-        if coefficients.dim() == 2 or coefficients.shape[1] < _ROWS_WORTH_SORTING_OUT or coefficients.is_cuda:
+        is_few = coefficients.dim() == 2 or coefficients.shape[1] < _ROWS_WORTH_SORTING_OUT
+        if is_few or coefficients.is_cuda or torch.is_grad_enabled():
             return [coefficients @ weight for weight in self.weights]
         if coefficients[0, 0].count_nonzero() == 1 and (coefficients.count_nonzero(2) == 1).all():  # single units
             factors, units = coefficients.sum(2).view(-1, 1), coefficients.nonzero()[:, 2]
@@ -101,7 +102,10 @@ class Convolution(Linear):
     mixes = True
 
     def apply(self, inputs: Sequence[Tensor]) -> Tensor:
-        output = F.conv2d(inputs[0].permute(0, 3, 1, 2), self.weights[0], stride=self.stride, groups=self.groups)
+        weight = self.weights[0]
+        if self.groups == len(weight) and weight.shape[1:] == (1, *inputs[0].shape[1:3]):
+            return (inputs[0] * weight.permute(1, 2, 3, 0)).sum((1, 2), keepdim=True)  # global pooling, much faster so
+        output = F.conv2d(inputs[0].permute(0, 3, 1, 2), weight, stride=self.stride, groups=self.groups)
         return output.permute(0, 2, 3, 1)
 
     def transpose(self, coefficients: Tensor) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Interval propagation: a box that holds each node's value, in float64, widened to cover rounding."""
+"""Interval propagation: a box that holds each node's value. In a sound graph it is widened to cover rounding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -42,25 +42,25 @@ Refine = Callable[[Boxes, int], None]
 def propagate(graph: Graph, region: Region, refine: Refine | None = None) -> Boxes:
     boxes, roundoff = Boxes(region), graph.roundoff
     for number, node in enumerate(graph.nodes):
+        noise = region.lower.new_zeros(1, 1).expand(len(region), node.size)
         if node.op is None or isinstance(node.op, Activation):
             lower, upper = region.lower, region.upper
             if node.op is not None:
                 lower, upper = (node.op(ends[node.inputs[0]]) for ends in (boxes.lower, boxes.upper))
-            floor = float(isinstance(node.op, SCurve))
-            lower, upper = lower - roundoff * (lower.abs() + floor), upper + roundoff * (upper.abs() + floor)
-            noise = lower.new_zeros(1, 1).expand_as(lower)
+            if roundoff:
+                floor = float(isinstance(node.op, SCurve))
+                lower, upper = lower - roundoff * (lower.abs() + floor), upper + roundoff * (upper.abs() + floor)
         else:
             middles = [(boxes.lower[i] + boxes.upper[i]) / 2 for i in node.inputs]
-            spreads = [
-                torch.cat([boxes.upper[i] - middle, boxes.noise[i].add(boxes.magnitude(i), alpha=roundoff)])
-                for i, middle in zip(node.inputs, middles, strict=True)
-            ]
-            middle = graph.linear_part(node, middles)
-            radius, noise = graph.linear_part(graph.absolute[number], spreads).chunk(2)
-            noise = noise + (
-                _UNDERFLOW + node.bias_error + (0 if node.bias_size is None else roundoff * node.bias_size)
-            )
-            middle, radius = middle if node.bias is None else middle + node.bias, radius + noise
+            radii = [boxes.upper[i] - middle for i, middle in zip(node.inputs, middles, strict=True)]
+            middle, radius = graph.linear_part(node, middles), graph.linear_part(graph.absolute[number], radii)
+            if roundoff:
+                errors = [boxes.noise[i].add(boxes.magnitude(i), alpha=roundoff) for i in node.inputs]
+                own = _UNDERFLOW + node.bias_error + (0 if node.bias_size is None else roundoff * node.bias_size)
+                noise = graph.linear_part(graph.absolute[number], errors) + own
+                radius = radius + noise
+            # A layer may have run in 16 bits, whose sums would round a small radius away.
+            middle = middle.to(noise.dtype) if node.bias is None else middle + node.bias
             lower, upper = middle - radius, middle + radius
         boxes.lower.append(lower)
         boxes.upper.append(upper)

@@ -1,5 +1,6 @@
 """Building a graph from tensor operations, with moves of data kept as bookkeeping until a value is needed."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,6 +24,10 @@ class Value(NamedTuple):
         return Value(self.node, move(self.places))
 
 
+Remake = Callable[..., tuple[Tensor | None, Tensor | None]]
+"""(what a layer has learned) -> its node's weight, or None to keep it, and its bias."""
+
+
 def constant(value: Tensor | float, like: Tensor) -> Tensor:
     return torch.as_tensor(value, dtype=torch.float64, device=like.device).detach()
 
@@ -37,6 +42,10 @@ class Builder:
     def __init__(self, image: Tensor) -> None:
         """`image` is a batch of one."""
         self.device, self.nodes = image.device, list[Node]()
+        self.layer: int | None = None
+        """The number of the layer that is being read, among those that learn."""
+        self.remakes: dict[int, tuple[int, Remake]] = {}
+        """For each node that learns: its layer's number, and how it follows from that layer."""
         shape = tuple(image.shape)
         if len(shape) != 4:
             self.input = self.flat(self._append(Node(None, (), (image.numel(),))), shape)
@@ -96,15 +105,10 @@ class Builder:
         def arranged(tensor: Tensor) -> Tensor:
             return tensor.expand(shape).flatten().index_select(0, order).view(layout)
 
-        def per_channel(factor: Tensor) -> Tensor:
-            if factor.numel() == 1:
-                return factor.reshape(1)
-            factor = arranged(factor)
-            channels = factor.flatten(0, -2)[0] if factor.dim() > 1 else factor
-            return channels if (factor == channels).all() else factor
-
         inputs = [first.node, *(self.laid_out(value.node, arranged(value.places)) for value, _ in terms[1:])]
-        op = Sum(tuple(per_channel(factor) for factor in factors))
+        op = Sum(
+            tuple(factor.reshape(1) if factor.numel() == 1 else _per_channel(arranged(factor)) for factor in factors)
+        )
         return Value(self.affine(op, inputs, layout, None if bias is None else arranged(bias)), first.places)
 
     def concatenation(self, values: Sequence[Value], dim: int) -> Value:
@@ -114,13 +118,22 @@ class Builder:
         parts = torch.arange(self.nodes[node].size, device=self.device).split([v.places.numel() for v in values])
         return Value(node, torch.cat([p.view(v.places.shape) for p, v in zip(parts, values, strict=True)], dim))
 
+    def channels(self, value: Value) -> Tensor:
+        """The channel of each unit of the value's node, in a shape that broadcasts against the node's."""
+        numbers = torch.arange(value.places.shape[1], device=self.device).view(-1, *[1] * (value.places.dim() - 2))
+        by_unit = numbers.expand(value.places.shape).flatten()[inverse(value.places)]
+        return _per_channel(by_unit.view(self.nodes[value.node].shape))
+
+    def learns(self, node: int, remake: Remake) -> None:
+        if self.layer is not None:
+            self.remakes[node] = self.layer, remake
+
     def mark_as_larger(self, result: Value, a: Value, b: Value) -> None:
         self.nodes[result.node] = replace(self.nodes[result.node], larger_of=(a.node, b.node))
 
     def finish(self, output: Value) -> Graph:
-        last = self.laid_out(output.node, output.places.flatten())
-        nodes = _needed(_fused(_needed(self.nodes[: last + 1])))
-        return Graph(tuple(nodes), inverse(self.input.places))
+        del self.nodes[self.laid_out(output.node, output.places.flatten()) + 1 :]
+        return Graph(simplified(self.nodes), inverse(self.input.places))
 
     def _joined(self, inputs: list[int]) -> int:
         widths = tuple(self.nodes[node].shape[-1] for node in inputs)
@@ -129,6 +142,16 @@ class Builder:
     def _append(self, node: Node) -> int:
         self.nodes.append(node)
         return len(self.nodes) - 1
+
+
+def simplified(nodes: list[Node]) -> tuple[Node, ...]:
+    return tuple(_needed(_fused(_needed(nodes))))
+
+
+def _per_channel(values: Tensor) -> Tensor:
+    """One value for each channel, if they are the same at every position."""
+    channels = values.flatten(0, -2)[0] if values.dim() > 1 else values
+    return channels if (values == channels).all() else values
 
 
 def _needed(nodes: list[Node]) -> list[Node]:
@@ -148,7 +171,7 @@ def _needed(nodes: list[Node]) -> list[Node]:
 
 def _fused(nodes: list[Node]) -> list[Node]:
     """Fold a scale and shift, such as batch norm, into the layer before it."""
-    readers = torch.tensor([i for node in nodes for i in node.inputs], dtype=torch.long).bincount(minlength=len(nodes))
+    readers = Counter(i for node in nodes for i in node.inputs)
     nodes, folds = list(nodes), [0] * len(nodes)
     for number, node in enumerate(nodes):
         if not isinstance(node.op, Sum) or len(node.inputs) > 1 or readers[node.inputs[0]] > 1:
@@ -160,7 +183,7 @@ def _fused(nodes: list[Node]) -> list[Node]:
         if op := source.op.scaled(factors):
             each = factors.expand(node.shape).flatten()
             bias, size = (torch.zeros_like(each) if t is None else t for t in (node.bias, node.bias_size))
-            if source.bias is not None and source.bias_size is not None:
-                bias, size = bias + each * source.bias, size + each.abs() * source.bias_size
+            bias = bias if source.bias is None else bias + each * source.bias
+            size = size if source.bias_size is None else size + each.abs() * source.bias_size
             nodes[number], folds[number] = Node(op, source.inputs, node.shape, bias, size), folds[node.inputs[0]] + 1
     return nodes

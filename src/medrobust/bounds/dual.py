@@ -12,7 +12,9 @@ from medrobust.bounds.ascent import Schedule, ascend
 from medrobust.bounds.boxes import Boxes
 from medrobust.bounds.frame import whole_frame
 from medrobust.bounds.graph import Graph
-from medrobust.bounds.relaxed import Relaxed
+from medrobust.bounds.linear import interval_boxes
+from medrobust.bounds.region import Region
+from medrobust.bounds.relaxed import Guess, Relaxed
 from medrobust.bounds.windows import moved
 from medrobust.deadline import Deadline
 
@@ -32,26 +34,27 @@ def lagrangian(graph: Graph, boxes: Boxes, rows: Tensor, multipliers: Mapping[in
         node, received = graph.nodes[number], linear.pop(number, None)
         multiplier = received if number in folded else multipliers.get(number) if number else None
         lower, upper = boxes.lower[number][:, None], boxes.upper[number][:, None]
-        rounding = graph.roundoff * boxes.magnitude(number)[:, None]
         present = [term for term in (received, multiplier) if term is not None]
         if not present and number not in curved:
             continue
+        if graph.is_sound:
+            rounding = graph.roundoff * boxes.magnitude(number)[:, None]
+            for term in present:
+                total = total - dot(term.abs(), rounding + boxes.noise[number][:, None])
+            for _, weight in curved.get(number, []):
+                total = total - dot(weight.abs(), rounding + graph.roundoff)
 
         tilt = (
             (0 if received is None else received) - (0 if multiplier is None else multiplier) + rows.new_zeros(1, 1, 1)
         )
         for op, weight in curved.pop(number, []):
-            total = (
-                total + op.minimum(weight, tilt, lower, upper).sum(-1) - dot(weight.abs(), rounding + graph.roundoff)
-            )
+            total = total + op.minimum(weight, tilt, lower, upper).sum(-1)
             tilt = torch.zeros_like(weight)  # the first activation has taken the linear term
         tilt = tilt.expand(*total.shape, node.size)
         if number == 0:
             total = total + boxes.region.minimum(tilt, graph.roundoff)
         else:
             total = total + dot(tilt.clamp(min=0), lower) + dot(tilt.clamp(max=0), upper)
-        for term in present:
-            total = total - dot(term.abs(), rounding + boxes.noise[number][:, None])
 
         if multiplier is None:
             continue
@@ -66,14 +69,22 @@ def lagrangian(graph: Graph, boxes: Boxes, rows: Tensor, multipliers: Mapping[in
     return total.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
 
-def optimised_dual(graph: Graph, boxes: Boxes, rows: Tensor, steps: int, deadline: Deadline) -> Tensor:
-    """The dual at the best multipliers found for each image, starting from CROWN's.
+def interval_bounds(graph: Graph, region: Region, rows: Tensor) -> Tensor:
+    return lagrangian(graph, interval_boxes(graph, region), rows, {})
+
+
+def optimised_dual(
+    graph: Graph, boxes: Boxes, rows: Tensor, steps: int, deadline: Deadline, guess: Guess | None = None
+) -> Tensor:
+    """The dual at the best multipliers found for each image, starting from `guess`'s or else CROWN's.
 
     At the optimum, an affine layer passes its multiplier on unchanged and an activation scales it by a slope. So the
     search runs over those slopes, where it is far better conditioned, and the multipliers follow from them.
     """
     frame = whole_frame(graph, graph.output)
-    found = ascend(Relaxed(graph, frame, boxes, sound=False), rows.float(), Schedule(steps, 0.3, 0.002), deadline)
+    search = Relaxed(graph, frame, boxes, sound=False)
+    start = guess(search, rows.float()) if guess and search.relaxations else None
+    found = ascend(search, rows.float(), Schedule(steps, 0.3, 0.002), deadline, start)
     relaxed, multipliers = Relaxed(graph, frame, boxes, sound=True), dict[int, Tensor]()
     relaxed.finish(relaxed.begin(rows, multipliers), found.parameters.double(), multipliers)
     return lagrangian(graph, boxes, rows, multipliers).maximum(lagrangian(graph, boxes, rows, {}))

@@ -32,6 +32,10 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def to(self, dtype: torch.dtype) -> "Node":
+        op = self.op.to(dtype) if isinstance(self.op, Linear) else self.op
+        return replace(self, op=op, bias=None if self.bias is None else self.bias.to(dtype), bias_size=None)
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -40,13 +44,15 @@ class Graph:
     nodes: tuple[Node, ...]
     order: Tensor
     """For each unit of node 0, its place in a flattened image."""
+    is_sound: bool = True
+    """If not, nothing is charged for rounding: what it gives serves a search or a loss, and proves nothing."""
 
     @property
     def output(self) -> int:
         return len(self.nodes) - 1
 
     def flatten(self, x: Tensor) -> Tensor:
-        return x.flatten(1)[:, self.order]
+        return x.flatten(1).gather(1, self.order.expand(len(x), -1))
 
     def restore(self, flat: Tensor) -> Tensor:
         """Back to the order of a flattened image."""
@@ -82,17 +88,16 @@ class Graph:
 
     @cached_property
     def single(self) -> "Graph":
-        """In float32, for searches. Nothing computed with it counts as a bound."""
-
-        def cast(node: Node) -> Node:
-            op = node.op.to(torch.float32) if isinstance(node.op, Linear) else node.op
-            return replace(node, op=op, bias=None if node.bias is None else node.bias.float())
-
-        return replace(self, nodes=tuple(map(cast, self.nodes)))
+        """For searches: in float32, unless it is already a graph that proves nothing."""
+        if not self.is_sound:
+            return self
+        return replace(self, nodes=tuple(node.to(torch.float32) for node in self.nodes), is_sound=False)
 
     @cached_property
     def roundoff(self) -> float:
         """A relative error that exceeds all that float64 can make in one node. docs/proofs.md has the argument."""
+        if not self.is_sound:
+            return 0.0
         linear = [node for node in self.nodes if isinstance(node.op, Linear)]
         fan_in = [sum(self.nodes[i].size for i in node.inputs) for node in linear]
         sums = [node.op.longest_sum for node in linear if isinstance(node.op, Linear)]

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from medrobust.bounds.activations import Activation
 from medrobust.bounds.affine import Linear
@@ -14,7 +15,7 @@ from medrobust.bounds.boxes import Boxes, propagate
 from medrobust.bounds.frame import Frame, cheapest_frame, whole_frame
 from medrobust.bounds.graph import Graph
 from medrobust.bounds.region import Region
-from medrobust.bounds.relaxed import Relaxed
+from medrobust.bounds.relaxed import Guess, Relaxed
 from medrobust.deadline import Deadline
 
 # Coefficients alive at once. On the CPU, chunks that fit the cache are also the fastest.
@@ -24,15 +25,19 @@ CHUNK = {"cpu": 3 * 2**20, "cuda": 2**26}
 @dataclass(frozen=True)
 class Effort:
     parallel: bool = False
-    """Wong and Kolter's bound as published: their slopes, for every unit, with no help from intervals."""
+    """Wong and Kolter's slopes."""
+    as_published: bool = False
+    """Back-substitute for every unit, with no help from intervals."""
     hidden: Schedule | None = None
     """How to optimise the slopes for each intermediate bound."""
     output: Schedule | None = None
+    guess: Guess | None = None
+    """The output's slopes, or where their optimisation starts."""
     deadline: Deadline = field(default_factory=Deadline)
 
 
 SLOPES = {
-    "wong-kolter": Effort(parallel=True),
+    "wong-kolter": Effort(parallel=True, as_published=True),
     "crown": Effort(),
     "optimised": Effort(hidden=Schedule(14, 0.5, 0.04), output=Schedule(30, 0.4, 0.03)),
 }
@@ -49,9 +54,12 @@ def bound_rows(
 ) -> Tensor:
     """Sound lower bounds on `rows` times the frame's target."""
     checker, parameters = Relaxed(graph, frame, boxes, sites, sound=True, parallel=effort.parallel), None
-    if schedule and checker.relaxations:
+    guess = effort.guess if frame.target == graph.output else None
+    if (schedule or guess) and checker.relaxations:
         search = Relaxed(graph, frame, boxes, sites, sound=False)
-        parameters = ascend(search, rows.float(), schedule, effort.deadline).parameters
+        parameters = guess(search, rows.float()) if guess else None
+        if schedule:
+            parameters = ascend(search, rows.float(), schedule, effort.deadline, parameters).parameters
     return checker.bound(rows, parameters)
 
 
@@ -88,7 +96,7 @@ def linear_boxes(graph: Graph, region: Region, effort: Effort, known: Boxes | No
             return
 
         loose = partial(loose_units, readers[node], boxes, node)
-        if effort.parallel:
+        if effort.as_published:
             boxes.lower[node], boxes.upper[node] = (torch.full_like(centres[node], s * torch.inf) for s in (-1, 1))
             _tighten(graph, boxes, node, torch.ones_like(centres[node]).bool().repeat(2, 1, 1), None, effort)
             return
@@ -123,7 +131,10 @@ def _tighten(graph: Graph, boxes: Boxes, node: int, ends: Tensor, schedule: Sche
     frame = cheapest_frame(graph, node)
     width = graph.nodes[node].shape[2] if frame.is_local else graph.nodes[node].size
     wanted = torch.cat(list(ends.reshape(2, -1, width)), 1)
-    found = torch.full(wanted.shape, -torch.inf, dtype=torch.float64, device=wanted.device)
+    found = torch.full(wanted.shape, -torch.inf, dtype=boxes.lower[0].dtype, device=wanted.device)
+    # Under autograd each chunk is computed again on the way back, so that memory stays that of one chunk.
+    bound = partial(checkpoint, bound_rows, use_reentrant=False) if boxes.lower[node].requires_grad else bound_rows
+    so_far = boxes[:]
     for sites, part in _chunks(wanted.sum(1), frame):
         if effort.deadline.has_passed:
             break
@@ -131,7 +142,7 @@ def _tighten(graph: Graph, boxes: Boxes, node: int, ends: Tensor, schedule: Sche
         chosen = wanted[sites].byte().sort(dim=1, descending=True, stable=True).indices[:, part]
         signs = 1.0 - 2 * (chosen >= width).to(found.dtype)
         rows = found.new_zeros(*chosen.shape, width).scatter_(2, chosen[..., None] % width, signs[..., None])
-        found[sites[:, None], chosen] = bound_rows(graph, frame, boxes, sites, rows, schedule, effort)
+        found[sites[:, None], chosen] = bound(graph, frame, so_far, sites, rows, schedule, effort)
     lower, negated_upper = (half.reshape(len(boxes.region), -1) for half in found.split(width, 1))
     boxes.narrow(node, lower, -negated_upper)
 

@@ -2,27 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medrobust.bounds.complete import Answer, decide
-from medrobust.bounds.dual import lagrangian, optimised_dual
+from medrobust.bounds.dual import interval_bounds, lagrangian, optimised_dual
 from medrobust.bounds.frame import cheapest_frame
-from medrobust.bounds.linear import CHUNK, SLOPES, interval_boxes, linear_boxes, output_bounds
+from medrobust.bounds.linear import CHUNK, SLOPES, Effort, interval_boxes, linear_boxes, output_bounds
 from medrobust.bounds.query import Query
 from medrobust.bounds.reading import read_graph
 from medrobust.bounds.region import Region
+from medrobust.bounds.rub import Corners
+from medrobust.bounds.verifier import attached_verifier
 from medrobust.deadline import Deadline
-from medrobust.devices import full_precision, seeded
+from medrobust.devices import full_precision, keep_freed_memory, seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError, require_choice, require_positive
 from medrobust.models import margin as margins
 from medrobust.models.checks import require_images, require_labels
+from medrobust.models.classifier import Classifier
 from medrobust.threat import Threat
 
-METHODS = ("interval", "dual", "linear", "complete")
+METHODS = ("interval", "learned", "dual", "linear", "rub", "complete")
 _DUAL_STEPS = 200
 _WORK_PER_SECOND = {"cpu": 2e10, "cuda": 2e12}
 _SECONDS_PER_IMAGE = 60.0
@@ -34,10 +37,10 @@ class Prover:
     def __init__(self, model: nn.Module, x: Tensor, *, clip: bool = True) -> None:
         self.graph, self._exact, self._clip = read_graph(model, x), Exact(model), clip
         self.classes = self.graph.nodes[-1].size
+        self.verifier = attached_verifier(model.attachments, self.graph) if isinstance(model, Classifier) else None
         sizes = [node.size for node in self.graph.nodes]
         self._units = sum(sizes) + self.classes * max(sizes[-3:])  # the boxes, and a row for each class at the head
-        # Once glibc has freed a block this large, it keeps memory between chunks and stops faulting it in anew.
-        torch.empty(31 << 20, dtype=torch.uint8)
+        keep_freed_memory()
 
     def batch_size(self, device: torch.device) -> int:
         return max(1, CHUNK[device.type] // self._units)
@@ -49,27 +52,38 @@ class Prover:
         return work / (_WORK_PER_SECOND[device.type] * (1 if device.type == "cuda" else torch.get_num_threads()))
 
     def interval(self, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        return self._each_batch(partial(interval_bounds, self.graph), x, y, threat, self.batch_size(x.device))
+
+    def learned(self, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        """The dual at the multipliers that the model's own verifier predicts."""
+        if self.verifier is None:
+            raise InputError("The model has no verifier. Train it with pvt, or fit one with the method verifier.")
+
         def bound(region: Region, rows: Tensor) -> Tensor:
-            return lagrangian(self.graph, interval_boxes(self.graph, region), rows, {})
+            return output_bounds(self.graph, interval_boxes(self.graph, region), rows, Effort(guess=self.verifier))
 
         return self._each_batch(bound, x, y, threat, self.batch_size(x.device))
+
+    def rub(self, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        if threat.norm != "l1":
+            raise InputError(f"RUB bounds the L1 ball, not the {threat.symbol} ball.")
+        return self._each_batch(Corners(self.graph).bounds, x, y, threat, self.batch_size(x.device))
 
     def dual(self, x: Tensor, y: Tensor, threat: Threat, steps: int, deadline: Deadline) -> Tensor:
         def bound(region: Region, rows: Tensor) -> Tensor:
             boxes, share = interval_boxes(self.graph, region), self.batch_size(x.device)
-            return torch.cat(
-                [optimised_dual(self.graph, boxes, part, steps, deadline) for part in rows.split(share, 1)], 1
-            )
+            parts = rows.split(share, 1)
+            return torch.cat([optimised_dual(self.graph, boxes, p, steps, deadline, self.verifier) for p in parts], 1)
 
         return self._each_batch(bound, x, y, threat, max(1, self.batch_size(x.device) // (self.classes - 1)))
 
     def linear(self, x: Tensor, y: Tensor, threat: Threat, slopes: str, deadline: Deadline) -> Tensor:
-        effort = replace(SLOPES[slopes], deadline=deadline)
+        effort = replace(SLOPES[slopes], deadline=deadline, guess=self.verifier if slopes == "optimised" else None)
 
         def bound(region: Region, rows: Tensor) -> Tensor:
             boxes = linear_boxes(self.graph, region, effort)
             bounds = output_bounds(self.graph, boxes, rows, effort)
-            return bounds if effort.parallel else bounds.maximum(lagrangian(self.graph, boxes, rows, {}))
+            return bounds if effort.as_published else bounds.maximum(lagrangian(self.graph, boxes, rows, {}))
 
         return self._each_batch(bound, x, y, threat, self.batch_size(x.device))
 
@@ -88,12 +102,10 @@ class Prover:
             return decide(Query(graph, self._region(image, threat), clauses, confirm), deadline)
 
     def _region(self, x: Tensor, threat: Threat) -> Region:
-        return Region.around(self.graph.flatten(x), threat, clip=self._clip)
+        return Region.around(self.graph.flatten(x).double(), threat, clip=self._clip)
 
     def _leads(self, y: Tensor) -> Tensor:
-        """(N, K − 1, K): the true class less each rival."""
-        rivals = (y[:, None] + torch.arange(1, self.classes, device=y.device)) % self.classes
-        return (F.one_hot(y, self.classes)[:, None] - F.one_hot(rivals, self.classes)).double()
+        return margins.lead_rows(y, self.classes, torch.float64)
 
     def _each_batch(
         self, bound: Callable[[Region, Tensor], Tensor], x: Tensor, y: Tensor, threat: Threat, size: int
@@ -140,8 +152,8 @@ def margin(
     if int(y.max()) >= prover.classes:
         raise InputError(f"The model scores {prover.classes} classes, but there is a label {int(y.max())}.")
 
-    if method == "interval":
-        bounds = prover.interval(x, y, threat)
+    if one_pass := {"interval": prover.interval, "learned": prover.learned, "rub": prover.rub}.get(method):
+        bounds = one_pass(x, y, threat)
     elif method == "dual":
         bounds = prover.dual(x, y, threat, steps, deadline)
     else:

@@ -6,7 +6,7 @@ Whatever does not depend on the image is simply computed. Whatever does goes thr
 import math
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from medrobust.bounds.builder import Builder, Value
 from medrobust.bounds.graph import Graph
-from medrobust.bounds.rules import MOVES, RULES
+from medrobust.bounds.rules import LAYERS, MOVES, RULES
 from medrobust.devices import full_precision, seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError
@@ -35,15 +35,28 @@ class UnboundableError(InputError):
     """The model does something that the bounds have no rule for."""
 
 
+class Reading(NamedTuple):
+    graph: Graph
+    builder: Builder
+    """Holds the nodes as they were before folding."""
+    layers: int
+    """How many calls of a layer that learns there were."""
+
+
 def read_graph(model: nn.Module, x: Tensor, *, as_classifier: bool = True) -> Graph:
     """The graph of the model in evaluation mode, checked against the model itself on `x` and beside it."""
+    return read(model, x, as_classifier=as_classifier, to_train=False).graph
+
+
+def read(model: nn.Module, x: Tensor, *, as_classifier: bool, to_train: bool) -> Reading:
+    """`to_train` refuses a parameter that is used outside the layers whose weights can be read anew."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise UnboundableError("A TorchScript module cannot be bounded. Use the nn.Module that it came from.")
     image = x[:1].detach().clone()
     recorder = _Recorder(image)
     with evaluating(model), full_precision(x.device), torch.no_grad(), seeded(0, x.device):
         before = torch.get_rng_state(), random.getstate()
-        with recorder:
+        with torch.set_grad_enabled(to_train), recorder:
             output = model(image)
             output = class_scores(output) if as_classifier else output
         if not torch.equal(before[0], torch.get_rng_state()) or before[1] != random.getstate():
@@ -61,13 +74,13 @@ def read_graph(model: nn.Module, x: Tensor, *, as_classifier: bool = True) -> Gr
     tolerance = 1e-3 * float(expected.abs().max()) + 1e-5 * max(float(value.abs().max()) for value in values)
     if not (values[-1] - expected).abs().max() <= tolerance < math.inf:
         raise UnboundableError("The model cannot be bounded: it is not one fixed, finite function of each image.")
-    return graph
+    return Reading(graph, recorder.builder, recorder.layers)
 
 
 class _Recorder(TorchFunctionMode):
     def __init__(self, image: Tensor) -> None:
         super().__init__()
-        self.builder = Builder(image)
+        self.builder, self.layers = Builder(image), 0
         # Holding each tensor keeps its id from being reused. None marks one that was changed through another view.
         self._known: dict[int, tuple[Tensor, Value | None]] = {id(image): (image, self.builder.input)}
 
@@ -83,15 +96,21 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, _name(func)
-        followed = [t for t in _tensors([args, list(kwargs.values())]) if id(t) in self._known]
+        kwargs, name = kwargs or {}, operator_name(func)
+        self.builder.layer = self.layers if name in LAYERS else None
+        self.layers += name in LAYERS
+        tensors = list(_tensors([args, list(kwargs.values())]))
+        followed = [t for t in tensors if id(t) in self._known]
         if not followed or self._ignores_values(name, args, followed):
             return func(*args, **kwargs)
         if name not in RULES and name not in MOVES:
             raise UnboundableError(f"The operator {name!r} cannot be bounded.")
+        learns = torch.is_grad_enabled() and any(t.requires_grad and id(t) not in self._known for t in tensors)
+        if learns and name not in LAYERS:
+            raise UnboundableError(f"The operator {name!r}, with a learned operand, cannot be trained by a bound.")
 
         given, named = self.value_of(args), {key: self.value_of(value) for key, value in kwargs.items()}
-        versions = {id(tensor): (tensor, tensor._version) for tensor in _tensors([args, list(kwargs.values())])}
+        versions = {id(tensor): (tensor, tensor._version) for tensor in tensors}
         try:
             values = _move(func, given, named) if name in MOVES else [RULES[name](self.builder, *given, **named)]
         except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
@@ -128,7 +147,7 @@ def _move(func: Callable[..., Any], given: tuple[Any, ...], named: dict[str, Any
     return [Value(given[0].node, places) for places in _tensors(moved)]
 
 
-def _name(func: Any) -> str:
+def operator_name(func: Any) -> str:
     """`relu` for relu and relu_, `add` for __add__, and `shape` for the getter of that attribute."""
     name = str(func.__self__.__name__ if func.__name__ == "__get__" else func.__name__)
     return "float()" if name == "__float__" else name.strip("_")

@@ -27,7 +27,6 @@ class Region:
 
     @classmethod
     def around(cls, x: Tensor, threat: Threat, *, clip: bool) -> "Region":
-        x = x.double()
         eps = torch.as_tensor(threat.eps, dtype=x.dtype, device=x.device).reshape(-1).expand(len(x))
         lower, upper = x - eps[:, None], x + eps[:, None]
         if clip:
@@ -61,7 +60,7 @@ class Region:
         """A lower bound on each row's linear function, (B, S, n) -> (B, S). It is exact for a box."""
         at_middle = dot(coefficients, self._middle)
         at_centre = dot(coefficients, self.centre[:, None]) if self.ball else at_middle
-        sizes = coefficients.abs_() if overwrite else coefficients.abs()
+        sizes = coefficients.abs_() if overwrite and not at_middle.requires_grad else coefficients.abs()
         rounding = roundoff * self._size
         in_box = at_middle - dot(sizes, self._radius + rounding if roundoff else self._radius)
         if self.ball is None:

@@ -4,7 +4,7 @@ In float64 every step is charged for its rounding, and the result is a sound low
 search for good parameters.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -39,9 +39,9 @@ class Relaxed:
         parallel: bool = False,
         sides: Mapping[int, Tensor] | None = None,
     ) -> None:
-        self.frame, self.sound, self._roundoff = frame, sound, graph.roundoff if sound else 0.0
-        self.graph = graph if sound else graph.single
-        where, dtype = Sites(graph, frame, sites), torch.float64 if sound else torch.float32
+        self.frame, self.graph = frame, graph if sound else graph.single
+        where, dtype = Sites(graph, frame, sites), boxes.lower[0].dtype if self.graph is graph else torch.float32
+        sound, self._roundoff = self.graph.is_sound, self.graph.roundoff
 
         def cut(node: int, values: Tensor) -> Tensor:
             return where.cut(node, values).to(dtype)[:, None]
@@ -78,6 +78,11 @@ class Relaxed:
         sizes = [relaxation.start.shape[-1] for relaxation in self.relaxations.values()]
         return dict(zip(self.relaxations, parameters.split(sizes, -1), strict=False))
 
+    def box(self, activation: int) -> tuple[Tensor, Tensor]:
+        """The ends of an activation's input."""
+        box = self.relaxations[activation].box
+        return box.lower, box.upper
+
     def begin(self, rows: Tensor, seen: dict[int, Tensor] | None = None) -> Walk:
         """Carry `rows`, coefficients on the target, as far as no parameter matters."""
         offset = rows.new_zeros(rows.shape[:2]) if self._noise is None else -dot(rows.abs(), self._noise)
@@ -99,12 +104,16 @@ class Relaxed:
         """(B, S). Parameters found in float32 are brought into range first."""
         if parameters is not None:
             parameters = parameters.to(rows.dtype).nan_to_num(0, 0, 0).clamp(self.joined("least"), self.joined("most"))
-        bound = self.minimum(self.finish(self.begin(rows), parameters), overwrite=bool(self.relaxations))
-        return bound.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        return self.estimate(rows, parameters).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
-    def follow(self, finished: Walk, gradient: Tensor, *, to_target: bool = False) -> dict[int, Tensor]:
+    def estimate(self, rows: Tensor, parameters: Tensor | None) -> Tensor:
+        """For parameters that are taken to be in range."""
+        return self.minimum(self.finish(self.begin(rows), parameters), overwrite=bool(self.relaxations))
+
+    def follow(self, finished: Walk, gradient: Tensor | None = None, *, to_target: bool = False) -> dict[int, Tensor]:
         """Run the lines of the last walk forwards from its worst input. Fills `gradient`, and returns the values."""
-        values, gradients = {0: self.region.minimiser(finished.pending[0])}, self.by_node(gradient)
+        values = {0: self.region.minimiser(finished.pending[0].to(finished.offset.dtype))}
+        gradients = {} if gradient is None else self.by_node(gradient)
         last, shape = self.frame.target if to_target else max(self.relaxations, default=0), values[0].shape[:2]
         for number in (i for i in reversed(self.frame.windows) if 0 < i <= last):
             node, needed = self.graph.nodes[number], self.frame.footprints[number]
@@ -113,7 +122,7 @@ class Relaxed:
                 value = node.op.apply(inputs).reshape(*shape, -1)
                 value = value + self._biases[number] if number in self._biases else value
             else:
-                value = self.relaxations[number].push(inputs[0].reshape(*shape, -1), gradients[number])
+                value = self.relaxations[number].push(inputs[0].reshape(*shape, -1), gradients.get(number))
             values[number] = value * self._masks[number] if number in self._masks else value
         return values
 
@@ -122,7 +131,7 @@ class Relaxed:
     ) -> Walk:
         pending, offset = dict(start.pending), start.offset
         for number in numbers:
-            node, coefficients = self.graph.nodes[number], pending.pop(number)
+            node, coefficients = self.graph.nodes[number], pending.pop(number).to(offset.dtype)
             if number in self._masks:
                 coefficients = coefficients * self._masks[number]
             if seen is not None:
@@ -150,3 +159,7 @@ class Relaxed:
 
     def _maps(self, values: Tensor, node: int) -> Tensor:
         return values.reshape(-1, *self.frame.shapes[node])
+
+
+Guess = Callable[[Relaxed, Tensor], Tensor]
+"""(a relaxed network, rows on its output) -> parameters for its relaxations."""

@@ -19,6 +19,8 @@ from medrobust.engine.convolution import pair
 Operand = Value | Tensor | float
 Size = int | Sequence[int]
 
+# What these have learned can be read anew at every step of training.
+LAYERS = {"conv2d", "linear", "batch_norm"}
 # These only move elements about, so they are simply run on a value's places.
 MOVES = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "t", "T", "mT"),
@@ -30,6 +32,11 @@ MOVES = {
 def _fixed(*operands: object) -> None:
     if any(isinstance(operand, Value) for operand in operands):
         raise NotImplementedError("of two values that both depend on the image")
+
+
+def _changes_nothing(value: Value, operand: Tensor, neutral: float) -> bool:
+    fits = torch.broadcast_shapes(value.places.shape, operand.shape) == value.places.shape
+    return fits and bool((operand == neutral).all())
 
 
 def _slide(b: Builder, node: int, op: Convolution, size: Sequence[int], bias: Tensor | None = None) -> Value:
@@ -58,14 +65,21 @@ def conv2d(
         input.places.to("meta", weight.dtype), weight.to("meta"), None, stride, padding, dilation, groups
     ).shape[2:]
     down, across = pair(dilation)
-    kernel = constant(0, weight).new_zeros(
-        *weight.shape[:2], (weight.shape[2] - 1) * down + 1, (weight.shape[3] - 1) * across + 1
-    )
-    kernel[:, :, ::down, ::across] = weight
+    sides = (weight.shape[2] - 1) * down + 1, (weight.shape[3] - 1) * across + 1
+
+    def dilated(weight: Tensor) -> Tensor:
+        kernel = weight
+        if sides != weight.shape[2:]:
+            kernel = weight.new_zeros(*weight.shape[:2], *sides)
+            kernel[:, :, ::down, ::across] = weight
+        return kernel.contiguous(memory_format=torch.channels_last)
+
     if isinstance(padding, str):
-        padding = [(side - 1) // 2 * (padding == "same") for side in kernel.shape[2:]]
-    op = Convolution((kernel.contiguous(memory_format=torch.channels_last),), pair(stride), pair(padding), groups)
-    return _slide(b, node, op, size, None if bias is None else constant(bias, weight))
+        padding = [(side - 1) // 2 * (padding == "same") for side in sides]
+    op = Convolution((dilated(constant(weight, weight)),), pair(stride), pair(padding), groups)
+    output = _slide(b, node, op, size, None if bias is None else constant(bias, weight))
+    b.learns(output.node, lambda weight, bias: (dilated(weight), bias))
+    return output
 
 
 def linear(b: Builder, input: Value, weight: Tensor, bias: Tensor | None = None) -> Value:
@@ -73,8 +87,15 @@ def linear(b: Builder, input: Value, weight: Tensor, bias: Tensor | None = None)
     if weight.dim() != 2 or input.places.numel() != weight.shape[1]:
         raise NotImplementedError("on more than one vector for each image")
     x = b.one_to_one(input)
-    op = Dense((constant(weight, weight)[:, inverse(x.places)],))
+    order = inverse(x.places)
+    is_in_order = bool((order.diff() == 1).all())
+
+    def reordered(weight: Tensor) -> Tensor:
+        return weight if is_in_order else weight.gather(1, order.expand_as(weight))
+
+    op = Dense((reordered(constant(weight, weight)),))
     node = b.affine(op, [x.node], (len(weight),), None if bias is None else constant(bias, weight).flatten())
+    b.learns(node, lambda weight, bias: (reordered(weight), bias))
     return b.flat(node, (*input.places.shape[:-1], len(weight)))
 
 
@@ -90,13 +111,17 @@ def matmul(b: Builder, input: Value | Tensor, other: Value | Tensor) -> Value:
 def add(b: Builder, input: Operand, other: Operand, alpha: float = 1, *, sign: int = 1) -> Value:
     terms = [(input, 1.0), (other, sign * alpha)]
     shifts = [factor * constant(term, b.input.places) for term, factor in terms if not isinstance(term, Value)]
+    if isinstance(input, Value) and shifts and _changes_nothing(input, shifts[0], 0):
+        return input
     return b.weighted_sum([(term, factor) for term, factor in terms if isinstance(term, Value)], *shifts)
 
 
 def mul(b: Builder, input: Operand, other: Operand) -> Value:
     value, factor = (input, other) if isinstance(input, Value) else (other, input)
     _fixed(factor)
-    return b.weighted_sum([(value, factor)])  # type: ignore[list-item]
+    assert isinstance(value, Value)
+    scale = constant(factor, value.places)  # type: ignore[arg-type]
+    return value if _changes_nothing(value, scale, 1) else b.weighted_sum([(value, scale)])
 
 
 def div(b: Builder, input: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
@@ -126,7 +151,11 @@ def batch_norm(
     # In two steps, so that the rounding term sees the terms of the shift before they cancel.
     centred = b.weighted_sum([(input, 1.0)], -channels(running_mean))
     scale = channels(1.0 if weight is None else weight) / (channels(running_var) + eps).sqrt()
-    return b.weighted_sum([(centred, scale)], None if bias is None else channels(bias))
+    output = b.weighted_sum([(centred, scale)], None if bias is None else channels(bias))
+    channel = b.channels(output)
+    b.learns(centred.node, lambda mean, scale, shift: (None, -mean[channel]))
+    b.learns(output.node, lambda mean, scale, shift: (scale[channel], None if shift is None else shift[channel]))
+    return output
 
 
 def leaky_relu(b: Builder, input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Value:

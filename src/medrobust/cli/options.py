@@ -26,14 +26,21 @@ Budget = Annotated[
 Preset = Annotated[str, Option(metavar="default|thesis", help="The training recipe.")]
 Arch = Annotated[
     str | None,
-    Option(metavar="NAME", help="small-cnn, thesis-resnet18 or a timm model. Default: thesis-resnet18 from 64 px up."),
+    Option(
+        metavar="NAME", help="small-cnn, thesis-resnet18, provable-cnn or a timm model. Default: what suits the method."
+    ),
 ]
 Pretrained = Annotated[bool, Option(help="Start from downloaded ImageNet weights, if the architecture has any.")]
 Size = Annotated[int | None, Option(metavar="PX", help="Resize to this square. Default: a .npz file's own, else 224.")]
-Epochs = Annotated[int | None, Option(metavar="N", help="Default: 10, or more for a small data set.")]
+Epochs = Annotated[int | None, Option(metavar="N", help="Default: 10, or more for a small data set or a bound.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Images in a batch.")]
-LearningRate = Annotated[float | None, Option(metavar="RATE", help="Default: 0.0003 if pretrained, else 0.001.")]
+LearningRate = Annotated[
+    float | None, Option(metavar="RATE", help="Default: 0.0003 if pretrained, else 0.001; for a bound, 0.005.")
+]
 Augment = Annotated[str | None, Option(metavar="none|shifts|turns", help="Default: turns for colour, shifts for grey.")]
+BoundWeight = Annotated[
+    float | None, Option(metavar="0..1", help="The bound's share of the loss, in the methods that train on one.")
+]
 Resplit = Annotated[bool, Option("--resplit", help="Ignore the split that the data declares, and draw a new one.")]
 
 Positive = Annotated[str | None, Option(metavar="CLASS", help="The class that is the disease.")]

@@ -30,6 +30,7 @@ def study(
     batch_size: options.BatchSize = None,
     learning_rate: options.LearningRate = None,
     augment: options.Augment = None,
+    bound_weight: options.BoundWeight = None,
     resplit: options.Resplit = False,
     positive: options.Positive = None,
     images: options.Images = None,

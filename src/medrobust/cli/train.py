@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -5,13 +6,19 @@ from typer import Option
 import medrobust as mr
 from medrobust.cli import inputs, options
 
+_METHODS = (
+    "nominal, fgsm, pgd or arub. For proofs: ibp, mtl-ibp, pvt, pvt-direct, wong-kolter, rub or smooth. "
+    "On a trained model: verifier or rub-head. M:NORM names a ball, as in arub:l1."
+)
+
 
 def train(
     data: options.Data,
-    method: Annotated[str, Option(metavar="M", help="nominal, fgsm, pgd or arub. M:NORM names a ball, as in arub:l1.")],
+    method: Annotated[str, Option(metavar="M", help=_METHODS)],
     out: options.Out,
     eps: options.TrainingEps = None,
     norm: options.Norm = "linf",
+    start: Annotated[Path | None, Option("--from", metavar="MODEL", help="A trained model to build on.")] = None,
     preset: options.Preset = "default",
     arch: options.Arch = None,
     pretrained: options.Pretrained = True,
@@ -20,6 +27,7 @@ def train(
     batch_size: options.BatchSize = None,
     learning_rate: options.LearningRate = None,
     augment: options.Augment = None,
+    bound_weight: options.BoundWeight = None,
     resplit: options.Resplit = False,
     positive: options.Positive = None,
     images: options.Images = None,
@@ -31,5 +39,9 @@ def train(
     fast: options.Fast = True,
 ) -> None:
     """Train one model. The same command resumes an interrupted run."""
-    mr.train(method=method, **inputs.training_arguments(locals()))
+    model = mr.load_model(start) if start else None
+    arguments = inputs.training_arguments(locals(), model.size if model else None)
+    mr.train(method=method, start=model, **arguments)
     print(f"Model: {out / 'model.safetensors'}")
+    if method == "smooth":
+        print(f"Certify it with: medrobust audit ... --smooth {arguments['threat'].eps:g}")

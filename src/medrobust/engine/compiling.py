@@ -52,7 +52,9 @@ def _compile(function: Flat, inputs: Sequence[Tensor], model: nn.Module, x: Tens
 
     # Fake tensors: tracing must not move batch-norm statistics, and must fail on a data-dependent branch.
     with recording(model, x):
-        graph = make_fx(function, tracing_mode="fake")([tensor.detach() for tensor in inputs])
+        graph = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(
+            [tensor.detach() for tensor in inputs]
+        )
     graph.graph.set_codegen(
         torch.fx.graph.CodeGen()
     )  # plain arguments, with no packing code for the compiler to trip on

@@ -17,6 +17,7 @@ _FLOPS_PER_GPU = 1e14
 _SECONDS_PER_LAYER = 4e-5
 # On the CPU the convolutions, which compiling does not touch, take nearly all of the time.
 _SHARE_SAVED_BY_COMPILING = {"cpu": 0.02, "cuda": 0.5}
+_POINTWISE_SAVED = 1.0  # as a multiple of the layers' own time
 _COMPILE_SECONDS_PER_LAYER_PASS = 0.2
 _LEAST_FLOPS_FOR_HALF = 2e8
 
@@ -53,8 +54,9 @@ class Cost:
     def repays_folding(self, passes: float) -> bool:
         return self._seconds(passes) > 0.01 * self.layers + 0.3
 
-    def repays_compiling(self, passes: float, passes_per_call: float) -> bool:
-        saved = self._seconds(passes) * _SHARE_SAVED_BY_COMPILING.get(self.device.type, 0)
+    def repays_compiling(self, passes: float, passes_per_call: float, *, pointwise: bool = False) -> bool:
+        share = _POINTWISE_SAVED if pointwise else _SHARE_SAVED_BY_COMPILING.get(self.device.type, 0)
+        saved = self._seconds(passes) * share
         return saved > 15 + _COMPILE_SECONDS_PER_LAYER_PASS * self.layers * passes_per_call
 
     def _seconds(self, passes: float) -> float:

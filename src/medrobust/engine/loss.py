@@ -1,7 +1,7 @@
 """A fast version of a loss function, which still returns an ordinary autograd loss."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,64 +9,90 @@ from torch.autograd.function import once_differentiable
 
 from medrobust.engine.compiling import Compiled
 from medrobust.engine.cost import Cost
-from medrobust.engine.rewrites import Network, rewritten
+from medrobust.engine.rewrites import rewriting, rewritten
 from medrobust.engine.tracing import signature, state
 
-Loss = Callable[[Network, Tensor, Tensor, Tensor], Tensor]
-"""(network, x, y, eps) -> a scalar."""
+Loss = Callable[..., Tensor]
+"""(network, x, any other tensors) -> a scalar."""
+
+
+class Traits(NamedTuple):
+    passes: float = 3
+    """The loss's cost with its gradient, in forward passes."""
+    second_order: bool = False
+    """It differentiates the network itself."""
+    own_passes: bool = False
+    """It makes passes of its own with the network's weights, which are then rewritten too."""
+    is_static: bool = True
+    """It does the same work whatever the images are, so it can be compiled."""
+    is_pointwise: bool = False
+    """Much of its time goes on simple arithmetic between the layers, which compiling fuses even on the CPU."""
 
 
 class FastLoss:
     """Runs a loss with the model rewritten, and compiled once the run is long enough to repay that.
 
-    `passes` is the loss's cost with its gradient, in forward passes. `second_order` says that it differentiates
-    the network itself. Without `planned_steps`, the length of the run is the number of steps so far.
+    Without `planned_steps`, the length of the run is the number of steps so far.
     """
 
-    def __init__(self, *, passes: float, second_order: bool, planned_steps: int | None = None) -> None:
-        self.passes = passes
-        self.second_order = second_order
+    def __init__(self, traits: Traits, planned_steps: int | None = None) -> None:
+        self.traits = traits
         self.planned_steps = planned_steps
         self._signature: Hashable = None
 
-    def __call__(self, loss: Loss, model: nn.Module, x: Tensor, y: Tensor, eps: Tensor) -> Tensor:
+    def __call__(self, loss: Loss, owner: nn.Module, model: nn.Module, x: Tensor, *others: Tensor) -> Tensor:
+        """`owner` holds whatever parameters the loss has of its own."""
+        batch = (x, *others)
         if (current := signature(model, x)) != self._signature:
             self._signature, self._cost, self._compiled = current, Cost.measure(model, x), Compiled()
-            self._steps, self._shapes = 0, (x.shape, y.shape, eps.shape)
+            self._steps, self._shapes = 0, [tensor.shape for tensor in batch]
         self._steps += 1
         half = self._cost.half(gradients_of_weights=True)
 
-        def run(network: Network, x: Tensor, y: Tensor, eps: Tensor) -> Tensor:
-            return loss(rewritten(network, half, second_order=self.second_order), x, y, eps)
+        def run(*batch: Tensor) -> Tensor:
+            if not self.traits.own_passes:
+                return loss(rewritten(model, half, second_order=self.traits.second_order), *batch)
+            with rewriting(x.device, half):
+                return loss(model, *batch)
 
-        if self._should_compile(x, y, eps) and (value := self._run_compiled(run, model, x, y, eps)) is not None:
+        if self._should_compile(batch) and (value := self._run_compiled(_Bound(run, model, owner), batch)) is not None:
             return value
-        return run(model, x, y, eps)
+        return run(*batch)
 
-    def _should_compile(self, x: Tensor, y: Tensor, eps: Tensor) -> bool:
-        only_weights_learn = torch.is_grad_enabled() and not (x.requires_grad or eps.requires_grad)
+    def _should_compile(self, batch: Sequence[Tensor]) -> bool:
+        passes = (self.planned_steps or self._steps) * self.traits.passes
         return (
-            only_weights_learn
-            and (x.shape, y.shape, eps.shape) == self._shapes
-            and self._cost.repays_compiling((self.planned_steps or self._steps) * self.passes, self.passes)
+            self.traits.is_static
+            and torch.is_grad_enabled()
+            and not any(tensor.requires_grad for tensor in batch)
+            and [tensor.shape for tensor in batch] == self._shapes
+            and self._cost.repays_compiling(passes, self.traits.passes, pointwise=self.traits.is_pointwise)
         )
 
-    def _run_compiled(self, loss: Loss, model: nn.Module, x: Tensor, y: Tensor, eps: Tensor) -> Tensor | None:
-        live = state(model)
+    def _run_compiled(self, loss: "_Bound", batch: Sequence[Tensor]) -> Tensor | None:
+        live = state(loss)
         learned = [name for name, tensor in live.items() if tensor.requires_grad]
 
         def flat(inputs: Sequence[Tensor]) -> list[Tensor]:
-            x, y, eps, *tensors = inputs
-            values = dict(zip(live, tensors, strict=True))
+            values = dict(zip(live, inputs[len(batch) :], strict=True))
             with torch.enable_grad():
                 values |= {name: values[name].detach().requires_grad_() for name in learned}
-                value = loss(lambda images: torch.func.functional_call(model, values, (images,)), x, y, eps)
-                return [value.detach(), *torch.autograd.grad(value, [values[name] for name in learned])]
+                value = torch.func.functional_call(loss, values, tuple(inputs[: len(batch)]))
+                wanted = [values[name] for name in learned]
+                return [value.detach(), *torch.autograd.grad(value, wanted)]
 
-        outputs = self._compiled(flat, [x.contiguous(), y, eps, *live.values()], model, x)
+        outputs = self._compiled(flat, [*(t.contiguous() for t in batch), *live.values()], loss.model, batch[0])
         if outputs is None:
             return None
         return _Precomputed.apply(outputs, *(live[name] for name in learned))  # type: ignore[no-any-return]
+
+
+class _Bound(nn.Module):
+    """A loss together with the modules that it reads, so that their tensors can be swapped for a graph's inputs."""
+
+    def __init__(self, loss: Loss, model: nn.Module, owner: nn.Module) -> None:
+        super().__init__()
+        self.forward, self.model, self.owner = loss, model, owner
 
 
 class _Precomputed(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Operator-by-operator rewrites, applied while a model runs. They need no tracing, so they serve any module."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,12 +23,20 @@ def rewritten(network: Network, half: torch.dtype | None, *, second_order: bool 
     """
 
     def run(x: Tensor) -> Tensor:
-        autocast = torch.autocast(x.device.type, half, enabled=half is not None, cache_enabled=False)
-        with autocast, _Rewrites(half, second_order):
+        with rewriting(x.device, half, second_order=second_order):
             output = network(x)
         return output.to(x.dtype) if isinstance(output, Tensor) else output
 
     return run
+
+
+@contextmanager
+def rewriting(device: torch.device, half: torch.dtype | None, *, second_order: bool = False) -> Iterator[None]:
+    with (
+        torch.autocast(device.type, half, enabled=half is not None, cache_enabled=False),
+        _Rewrites(half, second_order),
+    ):
+        yield
 
 
 def packed(tensor: Tensor, half: torch.dtype | None) -> Tensor:
@@ -85,7 +94,7 @@ class _Rewrites(TorchFunctionMode):
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         # A classifier's head costs little and sets the margin, so it keeps full precision.
-        if self.half is None or input.dim() != 2 or weight.numel() > 2**20:
+        if self.half is None or input.dim() != 2 or weight.numel() > 2**18:
             return None
         with torch.autocast(input.device.type, enabled=False):
             return F.linear(input.to(weight.dtype), weight, bias)

@@ -68,8 +68,19 @@ def select_cases(model: nn.Module, data: Data, positive: str | None, progress: P
     seen = np.any([np.zeros(len(cases), bool), *(record.covers(cases.rows) for record in known)], axis=0)
     if seen.all():
         raise InputError(f"The model was trained on all {len(cases)} images of {cases.source} that could be audited.")
-    left_out = int(seen.sum()) if known and len(known) == len(records) else None
+    is_known = bool(records) and all(record and record.is_complete for record in records)
+    left_out = int(seen.sum()) if is_known else None
     return replace(cases, rows=cases.rows[~seen].reset_index(drop=True), left_out=left_out)
+
+
+def prepared_for_model(data: Dataset, model: Classifier, progress: Progress) -> Dataset:
+    """At the model's size and channels, with its classes numbered as it numbers them."""
+    if unknown := sorted(set(data.rows.label) - set(model.classes)):
+        raise InputError(
+            f"{data.name} has the class {', '.join(map(repr, unknown))}, "
+            f"but the model knows only {', '.join(map(repr, model.classes))}."
+        )
+    return replace(prepared_as(data, model.size, model.channels, progress), classes=model.classes)
 
 
 def _from_dataset(data: Dataset, model: Classifier | None, progress: Progress) -> Cases:
@@ -78,12 +89,7 @@ def _from_dataset(data: Dataset, model: Classifier | None, progress: Progress) -
     if not len(data):
         raise InputError(f"{data.name} has no images to audit.")
     if model:
-        if unknown := sorted(set(data.rows.label) - set(model.classes)):
-            raise InputError(
-                f"{data.name} has the class {', '.join(map(repr, unknown))}, "
-                f"but the model knows only {', '.join(map(repr, model.classes))}."
-            )
-        data = replace(prepared_as(data, model.size, model.channels, progress), classes=model.classes)
+        data = prepared_for_model(data, model, progress)
     rows = data.rows.assign(number=data.labels.numpy(), row=range(len(data)))
     return Cases(data.name, rows, data.images, data.classes, data.positive)
 

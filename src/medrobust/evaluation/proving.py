@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from medrobust.bounds.margins import Prover
 from medrobust.bounds.reading import UnboundableError
+from medrobust.bounds.rub import Corners
 from medrobust.deadline import Deadline
 from medrobust.engine import Exact
 from medrobust.evaluation.cases import Cases
@@ -24,6 +26,7 @@ _PILOT_IMAGES = 2
 _HOPELESS = 10  # a bound this many clean margins below zero
 _SECONDS_OF_FIRST_SEARCH = 1.0
 _SECONDS_PER_BATCH = 0.5
+_SECONDS_PER_CORNER_UNIT = 3e-8
 
 Stage = Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
 """(rows, each row's place in the list of ε) -> bounds."""
@@ -31,6 +34,13 @@ Stage = Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
 
 class SoundnessError(RuntimeError):
     """A bound contradicts a perturbation that is in hand. That is a bug in medrobust, never a result."""
+
+
+class _Method(NamedTuple):
+    bound: Callable[..., Tensor]
+    """(x, y, threat) -> bounds."""
+    seconds: float
+    """Roughly, for each image."""
 
 
 class Witness(NamedTuple):
@@ -69,24 +79,19 @@ class Cascade:
             self.proofs.notes.append(str(error))
             return self.proofs
         self._deadline, seconds = Deadline(budget), prover.linear_seconds(self._like.device)
-        stages = {"interval": partial(self._bound, prover.interval)}
-        if seconds < budget / 4:
-            for name, slopes in (("linear", "crown"), ("optimised", "optimised")):
-                stages[name] = partial(self._bound, partial(prover.linear, slopes=slopes, deadline=self._deadline))
-        elif len(self._open_rows()):
-            self.proofs.notes.append(f"A linear bound would take about {duration(seconds)} for each image.")
-        self._cross_check(witnesses[: max(1, int(budget / 50 / seconds))], linear="linear" in stages)
-        reasons = {name: self._why_hopeless(stages[name], margins) for name in list(stages)[:2]}
+        methods = self._methods(seconds, budget)
+        self._cross_check(witnesses[: max(1, int(budget / 50 / seconds))], methods)
+        stages = {name: partial(self._bound, method.bound) for name, method in methods.items()}
+        reasons = {name: self._why_hopeless(stages[name], margins) for name in stages if name != "optimised"}
         if all(reasons.values()):
             self.proofs.notes.insert(0, list(reasons.values())[-1])
             return self.proofs
-        if reasons["interval"]:
-            del stages["interval"]
 
         batch = prover.batch_size(self._like.device)
         for name, stage in stages.items():
-            cost = {"interval": 0, "linear": 1, "optimised": 5}[name] * seconds
-            self._sweep(name, stage, int(np.clip(_SECONDS_PER_BATCH / (cost + 1e-9), 1, batch)), progress)
+            if name in ("linear", "optimised") or not reasons[name]:
+                size = np.clip(_SECONDS_PER_BATCH / (methods[name].seconds + 1e-9), 1, batch)
+                self._sweep(name, stage, int(size), progress)
         limit, self._was_cut_short = _SECONDS_OF_FIRST_SEARCH, "linear" in stages
         while self._was_cut_short and len(self._open_rows()) and not self._deadline.has_passed:
             self._was_cut_short = False
@@ -97,6 +102,24 @@ class Cascade:
                 f"The budget of {duration(budget)} ran out with {len(self._open_rows())} images open; --budget sets it."
             )
         return self.proofs
+
+    def _methods(self, seconds: float, budget: float) -> dict[str, _Method]:
+        """Those that apply, cheapest first. `seconds` is the price of one linear bound."""
+        prover = self._prover
+        methods = {"interval": _Method(prover.interval, 0)}
+        if prover.verifier is not None:
+            methods["learned"] = _Method(prover.learned, 0)
+        linear = partial(prover.linear, deadline=self._deadline)
+        if seconds < budget / 4:
+            methods["linear"] = _Method(partial(linear, slopes="crown"), seconds)
+        elif len(self._open_rows()):
+            self.proofs.notes.append(f"A linear bound would take about {duration(seconds)} for each image.")
+        if self._norm == "l1":
+            with suppress(UnboundableError):
+                methods["rub"] = _Method(prover.rub, Corners(prover.graph).work * _SECONDS_PER_CORNER_UNIT)
+        if "linear" in methods:
+            methods["optimised"] = _Method(partial(linear, slopes="optimised"), 5 * seconds)
+        return methods
 
     def _open_rows(self) -> NDArray[Any]:
         return np.flatnonzero(self.proofs.count < self.proofs.breaks)
@@ -155,14 +178,17 @@ class Cascade:
             f"is bounded by {bounds[0]:.1e}. Proofs need a small network, or one trained for them."
         )
 
-    def _cross_check(self, witnesses: list[Witness], *, linear: bool) -> None:
+    def _cross_check(self, witnesses: list[Witness], methods: dict[str, _Method]) -> None:
         """Bound some broken images. No bound may exceed the margin of the perturbation that broke the image."""
         if not witnesses:
             return
         rows, eps, points = zip(*witnesses, strict=True)
         x, y, threat = self._batch(np.array(rows), np.array(eps))
         prover, attacked, deadline = self._prover, torch.stack(points), self._deadline.within(self._deadline.left / 10)
-        bounds = prover.linear(x, y, threat, "optimised", deadline) if linear else prover.interval(x, y, threat)
+        found = [method.bound(x, y, threat) for name, method in methods.items() if name not in ("linear", "optimised")]
+        if "linear" in methods:
+            found.append(prover.linear(x, y, threat, "optimised", deadline))
+        bounds = torch.stack(found).amax(0)
         if (bounds > margin(Exact(self._model)(attacked), y)).any():
             # The model's own float32 rounding can do that much. In float64 it cannot.
             exact = margin(Exact(copy.deepcopy(self._model).double())(attacked.double()), y)

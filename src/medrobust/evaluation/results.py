@@ -88,7 +88,7 @@ def tabulate(name: str, repeat: int, findings: Findings, settings: AuditSettings
         {"classes": list(cases.classes), "positive": cases.positive, "models": [entry]},
         {name: [example for _, (_, example) in sorted(findings.examples.items())]},
         pd.DataFrame(),
-        pd.DataFrame() if findings.smoothing is None else findings.smoothing,
+        pd.DataFrame() if findings.smoothing is None else findings.smoothing.assign(model=name, repeat=repeat),
     )
 
 

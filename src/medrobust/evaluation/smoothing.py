@@ -30,5 +30,6 @@ def smooth_cases(
             "prediction": names[[int(answer.prediction) for answer in answers]],
             "radius": [float(answer.radius) for answer in answers],
             "confidence": CONFIDENCE,
+            "sigma": sigma,
         }
     )

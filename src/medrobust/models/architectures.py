@@ -1,12 +1,14 @@
-"""Networks by name: two of our own, and every timm model."""
+"""Networks by name: a few of our own, and every timm model."""
 
 from collections.abc import Callable
 from difflib import get_close_matches
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from medrobust.errors import InputError
+from medrobust.models import provable
 
 
 class Shape(NamedTuple):
@@ -45,11 +47,22 @@ def thesis_resnet18(shape: Shape, pretrained: bool) -> Built:
     return built
 
 
+def _for_proofs(make: Callable[..., nn.Module], shape: Shape, pretrained: bool, **options: Any) -> Built:
+    # The first batch norm normalises. Doing so before it would cost as much as all the layers.
+    return Built(make(*shape, **options), (0.0,) * shape.channels, (1.0,) * shape.channels)
+
+
+PROVABLE: dict[str, Callable[[Shape, bool], Built]] = {
+    "provable-cnn": partial(_for_proofs, provable.convolutional, width=32, deep=True),
+    "provable-small": partial(_for_proofs, provable.convolutional, width=16, deep=False),
+    "provable-dense": partial(_for_proofs, provable.dense),
+}
 ARCHITECTURES: dict[str, Callable[[Shape, bool], Built]] = {
     "small-cnn": small_cnn,
     "thesis-resnet18": thesis_resnet18,
+    **PROVABLE,
 }
-WITHOUT_WEIGHTS = {"small-cnn"}
+WITHOUT_WEIGHTS = {"small-cnn", *PROVABLE}
 
 
 def default_architecture(size: int) -> str:

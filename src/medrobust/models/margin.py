@@ -24,3 +24,25 @@ def margin(output: Tensor, y: Tensor) -> Tensor:
     rivals = scores.scatter(1, label, -torch.inf)
     # max, not amax: averaging the gradients of tied rivals could cancel them.
     return scores.gather(1, label).squeeze(1) - rivals.max(1).values
+
+
+def rivals_of(y: Tensor, classes: int) -> Tensor:
+    """(N, K − 1): the other classes, counting on from the true one."""
+    return (y[:, None] + torch.arange(1, classes, device=y.device)) % classes
+
+
+def leads(output: Tensor, y: Tensor) -> Tensor:
+    """(N, K − 1): the true class's score less each rival's."""
+    scores = class_scores(output)
+    return scores.gather(1, y[:, None]) - scores.gather(1, rivals_of(y, scores.shape[1]))
+
+
+def lead_rows(y: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
+    """(N, K − 1, K): each lead as coefficients on the scores."""
+    identity = torch.eye(classes, dtype=dtype, device=y.device)
+    return identity[y][:, None] - identity[rivals_of(y, classes)]
+
+
+def cross_entropy(leads: Tensor) -> Tensor:
+    """Each image's loss, (N,), from its leads or from lower bounds on them."""
+    return torch.cat([torch.zeros_like(leads[..., :1]), -leads], -1).logsumexp(-1)

@@ -18,10 +18,17 @@ class Record:
     digests: frozenset[str]
     """Of each original, and of each picture as the model saw it."""
     groups: frozenset[str]
+    is_complete: bool = True
+    """False if training started from a model that had no record."""
 
     @classmethod
     def of(cls, rows: pd.DataFrame) -> "Record":
         return cls(frozenset([*rows.original, *rows.picture]), frozenset(rows.group) - {""})
+
+    def after(self, earlier: "Record | None") -> "Record":
+        """The record of a model that started from one with the `earlier` record."""
+        earlier = earlier or Record(frozenset(), frozenset(), is_complete=False)
+        return Record(self.digests | earlier.digests, self.groups | earlier.groups, earlier.is_complete)
 
     def covers(self, rows: pd.DataFrame) -> NDArray[Any]:
         """A mask of the rows that were learned from, or that share a unit with one that was."""
@@ -37,7 +44,7 @@ def record_path(model_path: Path) -> Path:
 
 
 def write_record(model_path: Path, record: Record, weights_digest: str) -> None:
-    content = {"digests": sorted(record.digests), "groups": sorted(record.groups)}
+    content = {"digests": sorted(record.digests), "groups": sorted(record.groups), "complete": record.is_complete}
     write_json(record_path(model_path), {"format_version": FORMAT_VERSION, "weights": weights_digest, **content})
 
 
@@ -50,7 +57,7 @@ def read_record(model_path: Path, weights_digest: str) -> Record | None:
     try:
         if content["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer medrobust. Upgrade to read it.")
-        record = Record(frozenset(content["digests"]), frozenset(content["groups"]))
+        record = Record(frozenset(content["digests"]), frozenset(content["groups"]), content.get("complete", True))
         return record if content["weights"] == weights_digest else None
     except (KeyError, TypeError) as error:
         raise InputError(f"{path} is not a record of training images.") from error

@@ -3,13 +3,43 @@
 from medrobust.objectives.adversarial import FGSM, PGD
 from medrobust.objectives.arub import ARUB
 from medrobust.objectives.base import Objective
+from medrobust.objectives.interval import IBP, MTLIBP
 from medrobust.objectives.nominal import Nominal
+from medrobust.objectives.pvt import PVT, DirectPVT, VerifierAlone
+from medrobust.objectives.rub import RUB, RUBHead
+from medrobust.objectives.smooth import Smooth
+from medrobust.objectives.wong_kolter import WongKolter
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "nominal": Nominal,
     "fgsm": FGSM,
     "pgd": PGD,
     "arub": ARUB,
+    "ibp": IBP,
+    "mtl-ibp": MTLIBP,
+    "wong-kolter": WongKolter,
+    "pvt": PVT,
+    "pvt-direct": DirectPVT,
+    "verifier": VerifierAlone,
+    "rub": RUB,
+    "rub-head": RUBHead,
+    "smooth": Smooth,
 }
 
-__all__ = ["ARUB", "FGSM", "OBJECTIVES", "PGD", "Nominal", "Objective"]
+__all__ = [
+    "ARUB",
+    "FGSM",
+    "IBP",
+    "MTLIBP",
+    "OBJECTIVES",
+    "PGD",
+    "PVT",
+    "RUB",
+    "DirectPVT",
+    "Nominal",
+    "Objective",
+    "RUBHead",
+    "Smooth",
+    "VerifierAlone",
+    "WongKolter",
+]

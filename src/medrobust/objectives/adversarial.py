@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from medrobust.attacks import Descent
 from medrobust.engine import Freezer
-from medrobust.objectives.base import Objective
+from medrobust.objectives.base import Objective, unwrapped
 from medrobust.threat import Threat
 
 
@@ -26,16 +26,14 @@ class PGD(Objective):
 
     @property
     def passes(self) -> float:
-        return self.loss_passes + self.attack.passes
+        return self.traits.passes + self.attack.passes
 
     def prepare(self, steps: int) -> None:
         super().prepare(steps)
         self._freezer.planned_passes = steps * self.attack.passes
 
     def perturb(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        # The wrapper would wait for a backward pass to the weights, which an attack never makes.
-        network = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        with self._freezer.freeze(network, x, self.attack.passes) as frozen:
+        with self._freezer.freeze(unwrapped(model), x, self.attack.passes) as frozen:
             return self.attack.perturb(frozen, x.detach(), y, self.threat)
 
 

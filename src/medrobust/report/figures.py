@@ -61,9 +61,10 @@ def training_figure(summary: Summary) -> str:
         "val_loss": "Validation loss",
         "val_accuracy": "Validation, clean, %",
         "val_attacked": "Validation, quick attack, %",
+        "val_bounded": "Validation, bound, %",
     }
     history = summary.results.training
-    columns = [column for column in titles if history[column].notna().any()]
+    columns = [column for column in titles if column in history and history[column].notna().any()]
     with rc_context(_STYLE):
         figure, panels = _panels(len(columns), top=0.88)
         for axes, column in zip(panels, columns, strict=True):

@@ -123,16 +123,25 @@ class Summary:
         for model, times in seconds.items():
             settings = self.of(model)[0]["training"]
             threat = Threat(settings["eps"], settings["norm"])
+            special = {"smooth": "noise of σ = {eps}", "rub-head": "{ball} ε = {eps} on features"}
+            against = special.get(settings["method"], "{ball} ε = {eps}").format(
+                ball=threat.symbol, eps=f"{threat.eps:.4g}"
+            )
             rows.append(
                 [
                     self.label(model),
-                    f"{threat.symbol} ε = {threat.eps:.4g}" if threat.eps else "nothing",
+                    settings["arch"] + ", pretrained" * settings["pretrained"],
+                    str(settings["epochs"]),
+                    against if threat.eps else "nothing",
                     f"{times.mean():,.1f}" + (f" ± {times.std():,.1f}" if self.repeats > 1 else ""),
                     f"{times.mean() / seconds[base].mean():.1f}×",
                     ", ".join(str(entry["chosen_epoch"]) for entry in self.of(model)),
                 ]
             )
-        return [["Model", "Trained against", "Training time, s", f"Against {base}", "Epoch kept"], *rows]
+        return [
+            ["Model", "Network", "Epochs", "Trained against", "Training time, s", f"Against {base}", "Epoch kept"],
+            *rows,
+        ]
 
     def question(self) -> str:
         what = {

@@ -27,7 +27,7 @@ def run_study(
                 trained = job.run(folder, device, progress, title)
             cases = select_cases(trained.model, job.splits.test, None, progress)
             with progress.portion(whole, audit_cost):
-                seeded = replace(settings, seed=job.seed)
+                seeded = replace(settings, seed=job.seed, smooth=job.objective().noise)
                 findings = audit_model(trained.model, cases, seeded, device, progress, f"Attacking {title}")
             facts = {
                 "weights_digest": weights_digest(trained.model.state_dict()),
@@ -39,7 +39,7 @@ def run_study(
                 "collapsed": trained.collapsed,
             }
             history = pd.DataFrame([{"model": name, "repeat": repeat, **epoch} for epoch in trained.history])
-            results.append(replace(tabulate(name, repeat, findings, settings, facts), training=history))
+            results.append(replace(tabulate(name, repeat, findings, seeded, facts), training=history))
             if len(results) < len(entries):
                 progress.say(f"Finished {len(results)} of {len(entries)} models, {whole.remaining}", "bold")
     return results
@@ -50,5 +50,5 @@ def _costs(entry: Entry, settings: AuditSettings) -> tuple[float, float]:
     job = entry.job
     attacks = sum(settings.attack(name).passes for name in settings.attacks)
     # A pass that learns costs about half as much again as a frozen one.
-    step = job.objective().passes + job.objective().loss_passes / 2
+    step = job.objective().passes + job.objective().traits.passes / 2
     return job.recipe.steps * job.recipe.batch_size * step, 2 * len(job.splits.test) * attacks

@@ -1,12 +1,14 @@
 """One model to train: from a method's name and the data to a finished Classifier."""
 
-from dataclasses import asdict, dataclass
+import copy
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 
+from medrobust.bounds import UnboundableError
 from medrobust.data.classes import require_positive_class
 from medrobust.data.dataset import Dataset
 from medrobust.data.loading import prepared_as
@@ -14,9 +16,12 @@ from medrobust.data.splits import Splits, make_splits
 from medrobust.devices import autotuned, seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError, require_choice
+from medrobust.evaluation.cases import prepared_for_model
 from medrobust.models.classifier import Classifier
+from medrobust.models.file import weights_digest
 from medrobust.models.record import Record
-from medrobust.objectives import OBJECTIVES, Objective
+from medrobust.objectives import OBJECTIVES, Nominal, Objective
+from medrobust.objectives.bounded import Bounded
 from medrobust.progress import Progress
 from medrobust.threat import Threat
 from medrobust.training.folder import RunFolder
@@ -42,6 +47,8 @@ class Job:
     recipe: Recipe
     seed: int
     fast: bool
+    start: "Classifier | Job | None" = None
+    """The trained model to build on, or the job that makes it."""
 
     @classmethod
     def plan(
@@ -55,6 +62,7 @@ class Job:
         seed: int,
         resplit: bool,
         fast: bool,
+        start: Classifier | None = None,
     ) -> "Job":
         """`method` may name its own ball, as in `arub:l1`. Every setting is checked here, before any work."""
         name, threat = resolve_method(method, threat, preset)
@@ -62,13 +70,37 @@ class Job:
         if not 0 <= seed < 2**63:
             raise InputError(f"The seed must be a whole number from 0 to 2^63, not {seed}.")
         splits = make_splits(data, seed, resplit=resplit)
-        return cls(name, threat, splits, make_recipe(preset, splits.train, choices), seed, fast)
+        kind, first = OBJECTIVES[name], None
+        if start is not None:
+            if choices.get("arch") not in (None, start.arch):
+                raise InputError(f"The model to start from is a {start.arch}, so --arch cannot be {choices['arch']}.")
+            choices = {**choices, "arch": start.arch}
+        elif kind.keeps == "model":
+            raise InputError(f"The method {name} needs a trained model to work on: give it with --from.")
+        elif kind.keeps:
+            first = cls("nominal", Threat(0.0), splits, make_recipe(preset, splits.train, choices, Nominal), seed, fast)
+        job = cls(name, threat, splits, make_recipe(preset, splits.train, choices, kind), seed, fast, start or first)
+        job.rehearse()
+        return job
+
+    def rehearse(self) -> None:
+        """Refuse a network that the method cannot train, before any download or training."""
+        if isinstance(objective := self.objective(), Bounded):
+            with seeded(self.seed, torch.device("cpu")):
+                model = self.start if isinstance(self.start, Classifier) else self._new_model(pretrained=False)
+                try:
+                    objective.bind(model, self.splits.train.images(slice(2), next(model.parameters()).device))
+                except UnboundableError as error:
+                    advice = f" Try --arch {objective.architecture}." if objective.architecture else ""
+                    raise InputError(f"{self.method} cannot train {self.recipe.arch}. {error}{advice}") from error
 
     @property
     def settings(self) -> dict[str, Any]:
         train, val, _ = self.splits
         threat = {"eps": float(self.threat.eps), "norm": self.threat.norm}
         data = {"size": train.size, "positive": train.positive, "data": f"{train.digest[:16]}{val.digest[:16]}"}
+        if isinstance(self.start, Classifier):
+            data["start"] = weights_digest(self.start.state_dict())[:16]
         return {"method": self.method, **threat, **asdict(self.recipe), "seed": self.seed, "fast": self.fast, **data}
 
     @property
@@ -79,11 +111,17 @@ class Job:
         return (
             f"{train.name}: {len(train)} training, {len(val)} validation and {len(test)} test images; {groups}\n"
             f"Classes: {classes}\n"
-            f"{self.recipe.arch} at {train.size} px, {self.recipe.epochs} epochs of {self.recipe.steps_per_epoch} steps"
+            f"{self.recipe_description}"
         )
 
+    @property
+    def recipe_description(self) -> str:
+        recipe, size = self.recipe, self.splits.train.size
+        return f"{recipe.arch} at {size} px, {recipe.epochs} epochs of {recipe.steps_per_epoch} steps"
+
     def objective(self) -> Objective:
-        return OBJECTIVES[self.method](self.threat, fast=self.fast)
+        options = {} if self.recipe.bound_weight is None else {"weight": self.recipe.bound_weight}
+        return OBJECTIVES[self.method](self.threat, fast=self.fast, **options)
 
     def run(self, out: Path | None, device: torch.device, progress: Progress, title: str) -> Trained:
         """With `out`, the same job goes on from its last checkpoint there, or just loads its finished model."""
@@ -92,12 +130,17 @@ class Job:
             progress.say(f"{title}: already trained")
             trained = Trained(finished[0].to(device), **finished[1])
         else:
+            start = self.start
+            if isinstance(start, Job):
+                start = start.run(out and out / start.method, device, progress, f"{title}, first model").model
             with seeded(self.seed, device):
-                model, objective = self.new_model(), self.objective()
+                model, objective = self.new_model(start).to(device), self.objective()
+                objective.bind(model, self.splits.train.images(slice(2), device))
             trainer = Trainer(model, objective, self.recipe, device, fast=self.fast)
             with torch.enable_grad(), autotuned():
                 outcome = trainer.fit(self.splits, self.seed, folder, progress, title)
-            model.to(memory_format=torch.contiguous_format).eval()
+            model.attachments = objective.attachments()
+            model.to(memory_format=torch.contiguous_format).requires_grad_().eval()
             if folder:
                 folder.finish(model, outcome)
             trained = Trained(model, **outcome)
@@ -105,22 +148,33 @@ class Job:
             progress.warn(f"{title} collapsed: it gives nearly every image the same class. Try a smaller ε.")
         return trained
 
-    def new_model(self) -> Classifier:
-        train, val, _ = self.splits
+    def new_model(self, start: Classifier | None = None) -> Classifier:
+        # The validation images chose the epoch, so they are no fairer a test than the training images.
+        record = Record.of(pd.concat([self.splits.train.rows, self.splits.val.rows]))
+        if start is None:
+            model = self._new_model(pretrained=self.recipe.pretrained)
+            model.record = record
+        else:
+            learns = OBJECTIVES[self.method].keeps != "model"
+            model = copy.deepcopy(start).requires_grad_(learns)
+            if learns:
+                model.record = record.after(start.record)
+        return model
+
+    def _new_model(self, *, pretrained: bool) -> Classifier:
+        train = self.splits.train
         model = Classifier(
             self.recipe.arch,
             train.classes,
             size=train.size,
             channels=train.channels,
             positive=train.positive,
-            pretrained=self.recipe.pretrained,
+            pretrained=pretrained,
         )
         try:
             Exact(model)(train.images(slice(2)))
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"{self.recipe.arch} cannot take images of {train.size} pixels: {error}") from error
-        # The validation images chose the epoch, so they are no fairer a test than the training images.
-        model.record = Record.of(pd.concat([train.rows, val.rows]))
         return model
 
 
@@ -133,13 +187,24 @@ def resolve_method(method: str, threat: Threat | None, preset: str) -> tuple[str
         return name, Threat(0.0, norm or "linf")
     if threat is None or not threat.eps > 0:
         raise InputError(f"The method {name} needs an ε above zero to train against, such as --eps 1/255.")
-    threat = Threat(float(threat.eps), norm or threat.norm)
+    own = OBJECTIVES[name].norm
+    if own and (norm or threat.norm) != own and (norm or threat.norm != "linf"):  # L∞ is what no choice looks like
+        raise InputError(f"The method {name} works only in the {own} ball. Write {name}:{own}.")
+    threat = Threat(float(threat.eps), own or norm or threat.norm)
     threat.require_plausible()
     return name, threat
 
 
-def prepared_for(preset: str, data: Dataset, progress: Progress) -> Dataset:
-    """The thesis's models take RGB at 223 pixels, unless the user chose a size."""
-    if preset != "thesis":
-        return data
-    return prepared_as(data, data.size if data.size_was_chosen else THESIS_SIZE, 3, progress)
+def prepared_for(preset: str, method: str, data: Dataset, start: Classifier | None, progress: Progress) -> Dataset:
+    """At the size that the start, the method or the preset calls for. The last two give way to the user's choice."""
+    if start is not None:
+        if data.size_was_chosen and data.size != start.size:
+            raise InputError(f"The model to start from takes {start.size} px, so the size cannot be {data.size}.")
+        return replace(prepared_for_model(data, start, progress), positive=start.positive)
+    size = data.size if data.size_was_chosen else default_size(preset, method, data.size)
+    return prepared_as(data, size, 3 if preset == "thesis" else data.channels, progress)
+
+
+def default_size(preset: str, method: str, own: int) -> int:
+    size = THESIS_SIZE if preset == "thesis" else own
+    return min(size, OBJECTIVES.get(method.partition(":")[0], Objective).largest_size or size)

@@ -33,7 +33,7 @@ class Trainer:
         self.recipe, self.device, self.fast = recipe, device, fast
         self._threat = objective.threat
         self._learned = nn.ModuleDict({"model": model, "objective": objective})
-        self._parameters = list(self._learned.parameters())
+        self._parameters = [parameter for parameter in self._learned.parameters() if parameter.requires_grad]
         self._optimiser = (
             torch.optim.SGD(self._parameters, recipe.learning_rate, momentum=0.9, fused=fast or None)
             if recipe.is_thesis
@@ -71,26 +71,27 @@ class Trainer:
                 # Each epoch has its own seed, so a resumed run draws what an unbroken one would.
                 with seeded(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]), self.device):
                     loss = self._epoch(epoch, splits.train, task)
-                    scores = validator.score(self.model)
+                    eps, scores = float(self.objective.threat.eps), validator.score(self.model)
                 if not math.isfinite(loss + scores.val_loss):
                     raise InputError(f"{title}: the loss diverged in epoch {epoch + 1}. Lower --learning-rate.")
 
                 weights = snapshot(self._learned.state_dict())
                 if self._is_candidate(epoch) and (not best or scores.merit >= best["merit"]):
                     best = {"epoch": epoch + 1, "merit": scores.merit, "weights": weights}
-                row = {"epoch": epoch + 1, "eps": float(self.objective.threat.eps), "loss": loss, **scores._asdict()}
+                row = {"epoch": epoch + 1, "eps": eps, "loss": loss, **scores.row(self.objective.trial)}
                 history = [*history, row | {"seconds": time.perf_counter() - started}]
                 if folder and epoch + 1 < recipe.epochs:
                     optimiser = snapshot(self._optimiser.state_dict())
                     folder.checkpoint({"weights": weights, "optimiser": optimiser, "history": history, "best": best})
-                progress.log(f"{title}  epoch {epoch + 1}/{recipe.epochs}  {_describe(loss, scores)}", task)
+                outcome = _describe(loss, scores, self.objective.trial)
+                progress.log(f"{title}  epoch {epoch + 1}/{recipe.epochs}  {outcome}", task)
         self._learned.load_state_dict(best["weights"])
         return {"chosen_epoch": best["epoch"], "history": history}
 
     def _epoch(self, epoch: int, train: Dataset, task: Task) -> float:
         recipe, total = self.recipe, torch.zeros((), device=self.device)
         batches = partial(training_batches, train, recipe.batch_size, AUGMENTATIONS[recipe.augment], self.device)
-        if epoch == 0:
+        if epoch == 0 and not self.objective.keeps:
             # Attacks and validation use batch norm's running statistics, which do not yet describe these images.
             update_bn(batches(steps=1), self.model)
         for number, (x, y) in enumerate(batches(steps=recipe.steps_per_epoch), epoch * recipe.steps_per_epoch):
@@ -105,6 +106,6 @@ class Trainer:
         return is_last or (not recipe.is_thesis and recipe.eps_share_at(epoch * recipe.steps_per_epoch) == 1)
 
 
-def _describe(loss: float, scores: Scores) -> str:
-    attacked = "" if scores.val_attacked is None else f", attacked {scores.val_attacked:.1%}"
-    return f"loss {loss:.3f}  validation {scores.val_accuracy:.1%}{attacked}{'  (one class)' * scores.collapsed}"
+def _describe(loss: float, scores: Scores, trial: str) -> str:
+    robust = "" if scores.val_robust is None else f", {trial} {scores.val_robust:.1%}"
+    return f"loss {loss:.3f}  validation {scores.val_accuracy:.1%}{robust}{'  (one class)' * scores.collapsed}"

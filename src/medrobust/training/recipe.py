@@ -8,12 +8,13 @@ from medrobust.data.batches import AUGMENTATIONS
 from medrobust.data.dataset import Dataset
 from medrobust.errors import InputError, require_choice, require_positive
 from medrobust.models.architectures import WITHOUT_WEIGHTS, default_architecture
+from medrobust.objectives import Objective
+from medrobust.objectives.bounded import Bounded
 
 PRESETS = ("default", "thesis")
 THESIS_SIZE = 223
 THESIS_EPS = 0.001
 
-_LEAST_STEPS = 300
 _RAMP_SHARE = 0.4
 _HOT_START_SHARE = 0.3
 
@@ -27,6 +28,7 @@ class Choices(TypedDict, total=False):
     batch_size: int | None
     learning_rate: float | None
     augment: str | None
+    bound_weight: float | None
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Recipe:
     learning_rate: float
     augment: str
     gradient_clip: float = 1.0
+    bound_weight: float | None = None
 
     @property
     def steps(self) -> int:
@@ -59,7 +62,7 @@ class Recipe:
         return min(1.0, (step + 1) / (_RAMP_SHARE * self.steps))
 
 
-def make_recipe(preset: str, train: Dataset, choices: Choices) -> Recipe:
+def make_recipe(preset: str, train: Dataset, choices: Choices, method: type[Objective]) -> Recipe:
     require_choice("preset", preset, PRESETS)
     if unknown := set(choices) - set(Choices.__annotations__):
         raise TypeError(f"Unknown training options: {', '.join(sorted(unknown))}")
@@ -70,15 +73,20 @@ def make_recipe(preset: str, train: Dataset, choices: Choices) -> Recipe:
         learning_rate=chosen.get("learning_rate"),
     )
     thesis = preset == "thesis"
-    arch = chosen.get("arch", "thesis-resnet18" if thesis else default_architecture(train.size))
+    arch = chosen.get(
+        "arch", method.architecture or ("thesis-resnet18" if thesis else default_architecture(train.size))
+    )
     pretrained = chosen.get("pretrained", True) and arch not in WITHOUT_WEIGHTS
     batch_size = min(chosen.get("batch_size", 128 if thesis else 64), len(train))
     if batch_size < 2:
         raise InputError("The batch size must be at least 2, since batch norm learns from a batch.")
     steps_per_epoch = round(len(train) / batch_size)
-    epochs = chosen.get("epochs", 10 if thesis else min(50, max(10, math.ceil(_LEAST_STEPS / steps_per_epoch))))
-    rate = chosen.get("learning_rate", 0.01 if thesis else 3e-4 if pretrained else 1e-3)
+    pace = method.pace
+    enough = min(pace.most_epochs, max(pace.least_epochs, math.ceil(pace.least_steps / steps_per_epoch)))
+    epochs = chosen.get("epochs", 10 if thesis else enough)
+    rate = chosen.get("learning_rate", 0.01 if thesis else pace.pretrained_rate if pretrained else pace.rate)
     # Skin and fundus photographs have no way up. Grey scans do.
     augment = chosen.get("augment", "turns" if train.store.has_colour else "none" if thesis else "shifts")
     require_choice("augmentation", augment, AUGMENTATIONS)
-    return Recipe(preset, arch, pretrained, epochs, batch_size, steps_per_epoch, rate, augment)
+    weight = chosen.get("bound_weight") if issubclass(method, Bounded) else None
+    return Recipe(preset, arch, pretrained, epochs, batch_size, steps_per_epoch, rate, augment, bound_weight=weight)

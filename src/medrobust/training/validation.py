@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from medrobust.attacks import Descent
 from medrobust.data.batches import balanced_order
 from medrobust.data.dataset import Dataset
 from medrobust.devices import seeded
-from medrobust.engine import Freezer
+from medrobust.engine import Freezer, Frozen
 from medrobust.evaluation.metrics import balanced_accuracy, has_collapsed
 from medrobust.models.margin import margin
 from medrobust.objectives import Objective
@@ -21,6 +21,7 @@ from medrobust.training.recipe import Recipe
 _ATTACK = Descent(steps=3, stride=0.5)
 _ATTACK_SHARE_OF_EPOCH = 0.06
 _LEAST_ATTACKED = 64
+_LEAST_BOUNDED = 2000
 
 
 class Scores(NamedTuple):
@@ -28,13 +29,18 @@ class Scores(NamedTuple):
 
     val_loss: float
     val_accuracy: float
-    val_attacked: float | None
+    val_robust: float | None
+    """Under the objective's own trial."""
     collapsed: bool
 
     @property
     def merit(self) -> tuple[bool, float]:
         """Higher is better. Clean accuracy counts too, since giving up on it is the easiest way to be robust."""
-        return not self.collapsed, self.val_accuracy + (self.val_attacked or 0)
+        return not self.collapsed, self.val_accuracy + (self.val_robust or 0)
+
+    def row(self, trial: str) -> dict[str, float | None]:
+        row = self._asdict() | {"val_attacked": None, f"val_{trial}": self.val_robust}
+        return {name: value for name, value in row.items() if name != "val_robust"}
 
 
 class Validator:
@@ -42,38 +48,45 @@ class Validator:
         self, data: Dataset, objective: Objective, recipe: Recipe, device: torch.device, *, fast: bool
     ) -> None:
         self._data, self._device, self._batch_size = data, device, recipe.batch_size
-        self._threat = objective.threat if objective.is_robust else None
+        self._objective, self._threat = objective, objective.threat if objective.is_robust else None
         epoch_passes = recipe.steps_per_epoch * recipe.batch_size * objective.passes
         affordable = max(_LEAST_ATTACKED, int(_ATTACK_SHARE_OF_EPOCH * epoch_passes / (_ATTACK.passes + 1)))
+        if objective.trial != "attacked":  # these cost less than learning from the image would
+            affordable = max(affordable, _LEAST_BOUNDED)
         with seeded(0, device):  # the same images each epoch, so that epochs compare
             picked = np.unique(balanced_order(data.labels, affordable).numpy())
-        self._attacked = data if affordable >= len(data) else data.subset(picked)
-        passes = len(data) + (len(self._attacked) * _ATTACK.passes if self._threat else 0)
+        self._tried = data if affordable >= len(data) else data.subset(picked)
+        passes = len(data) + (len(self._tried) * _ATTACK.passes if self._threat else 0)
         self._freezer = Freezer(fast=fast, planned_passes=recipe.epochs * passes / recipe.batch_size)
 
     @torch.no_grad()
     def score(self, model: nn.Module) -> Scores:
-        data, attacked = self._data, None
+        data, robust = self._data, None
         with self._freezer.freeze(model, data.images(slice(self._batch_size), self._device)) as net:
             scores = torch.cat([net(data.images(rows, self._device)) for rows in self._batches(data)]).cpu()
             if self._threat:
-                held = []
-                for rows in self._batches(self._attacked):
-                    x, y = self._attacked.images(rows, self._device), self._attacked.labels[rows].to(self._device)
-                    attempt = _ATTACK.search(net, x, x, y, self._threat, stop_early=True)
-                    survived = attempt.least_margin > 0
-                    if survived.any():
-                        survived[survived.clone()] = margin(net(attempt.points[survived]), y[survived]) > 0
-                    held.append(survived)
-                attacked = balanced_accuracy(torch.cat(held).cpu().numpy(), self._attacked.labels.numpy())
+                held = torch.cat([self._survives(model, net, rows) for rows in self._batches(self._tried)])
+                robust = balanced_accuracy(held.cpu().numpy(), self._tried.labels.numpy())
         labels = data.labels
         weights = 1 / labels.bincount(minlength=scores.shape[1]).clamp_min(1).to(scores.dtype)
         return Scores(
             float(F.cross_entropy(scores, labels, weights)),
             balanced_accuracy((margin(scores, labels) > 0).numpy(), labels.numpy()),
-            attacked,
+            robust,
             has_collapsed(scores.argmax(1).numpy(), labels.numpy()),
         )
+
+    def _survives(self, model: nn.Module, net: Frozen, rows: slice) -> Tensor:
+        assert self._threat
+        x, y = self._tried.images(rows, self._device), self._tried.labels[rows].to(self._device)
+        if self._objective.trial != "attacked":
+            self._objective.threat = self._threat
+            return self._objective.survives(model, x, y)
+        attempt = _ATTACK.search(net, x, x, y, self._threat, stop_early=True)
+        survived = attempt.least_margin > 0
+        if survived.any():
+            survived[survived.clone()] = margin(net(attempt.points[survived]), y[survived]) > 0
+        return survived
 
     def _batches(self, data: Dataset) -> list[slice]:
         return [slice(start, start + self._batch_size) for start in range(0, len(data), self._batch_size)]
