@@ -85,6 +85,13 @@ def test_ibp_is_the_textbook_loss(fast):
     assert_same_loss(IBP(mr.Threat(0.02), 0.7, fast=fast)(model, x, LABELS), model, expected, reference)
 
 
+def test_a_tempered_loss_is_generalised_cross_entropy():
+    model, x = normed_cnn(), images()
+    chance = (-textbook_intervals(model, x, x, LABELS, 0.001)).softmax(1)[range(5), LABELS]
+    found = IBP(mr.Threat(0.001), 1.0, temper=0.7)(model, x, LABELS)
+    assert_same_loss(found, model, ((1 - chance**0.7) / 0.7).mean(), model)
+
+
 def test_mtl_ibp_blends_the_attacked_and_the_bounded_logits():
     model, x, objective = normed_cnn(), images(), MTLIBP(mr.Threat(0.02), 0.25)
     reference = copy.deepcopy(model)

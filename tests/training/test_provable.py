@@ -112,7 +112,7 @@ def test_a_study_trains_rub_heads_first_model_and_smooths_the_smooth_one(phantom
 @pytest.mark.parametrize(
     ("method", "options", "message"),
     [
-        ("ibp", {"arch": "efficientnet_b0"}, "ibp cannot train efficientnet_b0. The operator 'silu'.*provable-cnn"),
+        ("ibp", {"arch": "efficientnet_b0"}, "ibp cannot train efficientnet_b0. The operator 'silu'.*provable-small"),
         ("rub:l2", {}, "only in the l1 ball"),
         ("ibp", {"bound_weight": 2}, "at most 1"),
     ],

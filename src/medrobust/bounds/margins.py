@@ -14,7 +14,7 @@ from medrobust.bounds.linear import CHUNK, SLOPES, Effort, interval_boxes, linea
 from medrobust.bounds.query import Query
 from medrobust.bounds.reading import read_graph
 from medrobust.bounds.region import Region
-from medrobust.bounds.rub import Corners
+from medrobust.bounds.rub import Corners, require_l1
 from medrobust.bounds.verifier import attached_verifier
 from medrobust.deadline import Deadline
 from medrobust.devices import full_precision, keep_freed_memory, seeded
@@ -65,8 +65,7 @@ class Prover:
         return self._each_batch(bound, x, y, threat, self.batch_size(x.device))
 
     def rub(self, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-        if threat.norm != "l1":
-            raise InputError(f"RUB bounds the L1 ball, not the {threat.symbol} ball.")
+        require_l1(threat)
         return self._each_batch(Corners(self.graph).bounds, x, y, threat, self.batch_size(x.device))
 
     def dual(self, x: Tensor, y: Tensor, threat: Threat, steps: int, deadline: Deadline) -> Tensor:

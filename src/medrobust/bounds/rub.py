@@ -18,11 +18,18 @@ from medrobust.bounds.dual import lagrangian
 from medrobust.bounds.graph import Graph, Node
 from medrobust.bounds.reading import UnboundableError
 from medrobust.bounds.region import Region
+from medrobust.errors import InputError
+from medrobust.threat import Threat
 
 # Units alive at once. On the CPU, chunks that fit the cache are also the fastest.
 _CHUNK = {"cpu": 2**19, "cuda": 2**26}
-MOST_WORK = 2**25
+_MOST_WORK = 2**25
 """Inputs times hidden units. A 28 px colour image in a small convolutional network is half of this."""
+
+
+def require_l1(threat: Threat) -> None:
+    if threat.norm != "l1":
+        raise InputError(f"RUB bounds the L1 ball, not the {threat.symbol} ball.")
 
 
 class Corners:
@@ -39,7 +46,7 @@ class Corners:
         self._graph, self._cut, self._inputs = graph, cut, graph.nodes[0].size
         self._units = sum(node.size for node in self._back.nodes)
         self.work = self._inputs * self._units
-        if self.work > MOST_WORK:
+        if self.work > _MOST_WORK:
             raise UnboundableError(
                 f"RUB visits two corners for each of {self._inputs:,} inputs, which is too slow with "
                 f"{self._units:,} units. It suits small networks at about 28 px; rub-head suits large ones."

@@ -6,7 +6,7 @@ import medrobust as mr
 
 _DATA_OPTIONS = ("positive", "images", "image_column", "label_column", "group_column")
 _RUN_OPTIONS = ("out", "preset", "seed", "resplit", "device", "fast")
-_CHOICES = ("arch", "pretrained", "epochs", "batch_size", "learning_rate", "augment", "bound_weight")
+_CHOICES = ("arch", "pretrained", "epochs", "batch_size", "learning_rate", "augment", "bound_weight", "temper")
 
 
 def dataset(given: dict[str, Any], **overrides: Any) -> "mr.Dataset":

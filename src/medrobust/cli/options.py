@@ -41,6 +41,9 @@ Augment = Annotated[str | None, Option(metavar="none|shifts|turns", help="Defaul
 BoundWeight = Annotated[
     float | None, Option(metavar="0..1", help="The bound's share of the loss, in the methods that train on one.")
 ]
+Temper = Annotated[
+    float | None, Option(metavar="0..1", help="With a bound: how much less hopeless images count. Default: 0.")
+]
 Resplit = Annotated[bool, Option("--resplit", help="Ignore the split that the data declares, and draw a new one.")]
 
 Positive = Annotated[str | None, Option(metavar="CLASS", help="The class that is the disease.")]

@@ -31,6 +31,7 @@ def study(
     learning_rate: options.LearningRate = None,
     augment: options.Augment = None,
     bound_weight: options.BoundWeight = None,
+    temper: options.Temper = None,
     resplit: options.Resplit = False,
     positive: options.Positive = None,
     images: options.Images = None,

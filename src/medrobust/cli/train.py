@@ -28,6 +28,7 @@ def train(
     learning_rate: options.LearningRate = None,
     augment: options.Augment = None,
     bound_weight: options.BoundWeight = None,
+    temper: options.Temper = None,
     resplit: options.Resplit = False,
     positive: options.Positive = None,
     images: options.Images = None,

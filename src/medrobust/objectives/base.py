@@ -36,6 +36,8 @@ class Objective(nn.Module):
     """What a validation image must survive."""
     architecture: ClassVar[str | None] = None
     """The network that suits the method, if ordinary ones do not."""
+    architecture_for_many: ClassVar[str | None] = None
+    """A larger one, for 10,000 training images or more."""
     pace: ClassVar[Pace] = Pace()
     largest_size: ClassVar[int | None] = None
     """The image size to shrink to, unless the user chose one."""

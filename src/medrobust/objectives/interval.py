@@ -14,9 +14,6 @@ from medrobust.threat import Threat
 class IBP(Bounded):
     """Interval bounds, with the last layer folded in."""
 
-    def __init__(self, threat: Threat, weight: float = 0.8, *, fast: bool = True) -> None:
-        super().__init__(threat, weight, fast=fast)
-
     def bound(self, graph: Graph, region: Region, rows: Tensor) -> Tensor:
         return interval_bounds(graph, region, rows)
 
@@ -27,8 +24,10 @@ class MTLIBP(IBP):
     The attack is one step from a random start, long enough to cross the ball. Batch norm sees the attacked images.
     """
 
-    def __init__(self, threat: Threat, weight: float = 0.1, *, fast: bool = True) -> None:
-        super().__init__(threat, weight, fast=fast)
+    default_weight = 0.25
+
+    def __init__(self, threat: Threat, weight: float | None = None, *, temper: float = 0, fast: bool = True) -> None:
+        super().__init__(threat, weight, temper=temper, fast=fast)
         self._attacker = PGD(threat, 1, stride=2, random_start=True, fast=fast)
 
     @property

@@ -23,15 +23,14 @@ _RIVALS = 2
 class PVT(Bounded):
     """The Lagrangian dual over interval boxes, at the multipliers that a verifier predicts. Both networks learn.
 
-    With many classes only the `rivals` with the lowest interval bounds get multipliers. The others keep those bounds.
+    With many classes only the two rivals with the lowest interval bounds get multipliers. The others keep those bounds.
     """
 
     traits = Traits(24, own_passes=True)
     kind = "backward-forward"
 
-    def __init__(self, threat: Threat, weight: float = 0.8, *, rivals: int = _RIVALS, fast: bool = True) -> None:
-        super().__init__(threat, weight, fast=fast)
-        self.rivals = rivals
+    def __init__(self, threat: Threat, weight: float | None = None, *, temper: float = 0, fast: bool = True) -> None:
+        super().__init__(threat, weight, temper=temper, fast=fast)
         self.verifier: Verifier | None = None
 
     def meet(self, graph: Graph, x: Tensor) -> None:
@@ -49,10 +48,10 @@ class PVT(Bounded):
         assert self.verifier is not None
         boxes = interval_boxes(graph, region)
         relaxed = Relaxed(graph, whole_frame(graph, graph.output), boxes, sound=False)
-        if rows.shape[1] <= self.rivals:
+        if rows.shape[1] <= _RIVALS:
             return relaxed.estimate(rows, self.verifier(relaxed, rows))
         bounds = lagrangian(graph, boxes, rows, {})
-        nearest = bounds.topk(self.rivals, largest=False).indices
+        nearest = bounds.topk(_RIVALS, largest=False).indices
         rows = rows.take_along_dim(nearest[..., None], 1)
         return bounds.scatter(1, nearest, relaxed.estimate(rows, self.verifier(relaxed, rows)).to(bounds.dtype))
 
@@ -78,3 +77,6 @@ class VerifierAlone(PVT):
     def blend(self, seen: Tensor, bounded: Tensor, weight: Tensor) -> Tensor:
         # Not the cross-entropy: it would spend the verifier on the few worst images, which no slopes can prove.
         return -bounded.mean(1)
+
+    def tempered(self, losses: Tensor) -> Tensor:
+        return losses

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from medrobust.bounds.graph import Graph
 from medrobust.bounds.region import Region
-from medrobust.bounds.rub import Corners
+from medrobust.bounds.rub import Corners, require_l1
 from medrobust.engine import Freezer, Network, Traits
-from medrobust.errors import InputError
 from medrobust.models.heads import find_head, watching_inputs
 from medrobust.models.margin import class_scores, leads
 from medrobust.objectives.base import Pace, as_argument
@@ -25,14 +24,12 @@ class RUB(Bounded):
     pace = Pace(rate=5e-3)
     norm = "l1"
     architecture: ClassVar[str | None] = "provable-dense"
+    architecture_for_many = None
     largest_size: ClassVar[int | None] = 32
-
-    def __init__(self, threat: Threat, weight: float = 1.0, *, fast: bool = True) -> None:
-        if threat.norm != "l1":
-            raise InputError(f"RUB bounds the L1 ball, not the {threat.symbol} ball.")
-        super().__init__(threat, weight, fast=fast)
+    default_weight = 1.0
 
     def meet(self, graph: Graph, x: Tensor) -> None:
+        require_l1(self.threat)
         Corners(graph)
 
     def bound(self, graph: Graph, region: Region, rows: Tensor) -> Tensor:
@@ -52,8 +49,8 @@ class RUBHead(RUB):
     architecture = None
     largest_size = None
 
-    def __init__(self, threat: Threat, weight: float = 1.0, *, fast: bool = True) -> None:
-        super().__init__(threat, weight, fast=fast)
+    def __init__(self, threat: Threat, weight: float | None = None, *, temper: float = 0, fast: bool = True) -> None:
+        super().__init__(threat, weight, temper=temper, fast=fast)
         self.teacher: nn.Module | None = None
         self._freezer = Freezer(fast=fast, planned_passes=0)
 
@@ -74,7 +71,7 @@ class RUBHead(RUB):
         radii = eps.reshape(-1).expand(count).repeat_interleave(classes)
         bounded = self.bounded_leads(graph, x.repeat_interleave(classes, 0), labels, radii)
         seen = leads(output.repeat_interleave(classes, 0), labels)
-        return (y.flatten() * self.blend(seen, bounded, as_argument(self.weight, x))).sum() / count
+        return (y.flatten() * self.tempered(self.blend(seen, bounded, as_argument(self.weight, x)))).sum() / count
 
     def survives(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         features, head = self._split(model, x)

@@ -8,7 +8,6 @@ from medrobust.bounds.region import Region
 from medrobust.engine import Traits
 from medrobust.objectives.base import Pace
 from medrobust.objectives.bounded import Bounded
-from medrobust.threat import Threat
 
 
 class WongKolter(Bounded):
@@ -16,10 +15,8 @@ class WongKolter(Bounded):
 
     traits = Traits(300, own_passes=True, is_static=False)
     pace = Pace(rate=5e-3)
-    architecture = "provable-small"
-
-    def __init__(self, threat: Threat, weight: float = 1.0, *, fast: bool = True) -> None:
-        super().__init__(threat, weight, fast=fast)
+    architecture_for_many = None
+    default_weight = 1.0
 
     def bound(self, graph: Graph, region: Region, rows: Tensor) -> Tensor:
         effort = Effort(parallel=True)

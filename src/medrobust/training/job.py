@@ -120,7 +120,8 @@ class Job:
         return f"{recipe.arch} at {size} px, {recipe.epochs} epochs of {recipe.steps_per_epoch} steps"
 
     def objective(self) -> Objective:
-        options = {} if self.recipe.bound_weight is None else {"weight": self.recipe.bound_weight}
+        given = {"weight": self.recipe.bound_weight, "temper": self.recipe.temper}
+        options = {name: value for name, value in given.items() if value is not None}
         return OBJECTIVES[self.method](self.threat, fast=self.fast, **options)
 
     def run(self, out: Path | None, device: torch.device, progress: Progress, title: str) -> Trained:

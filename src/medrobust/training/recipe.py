@@ -15,6 +15,7 @@ PRESETS = ("default", "thesis")
 THESIS_SIZE = 223
 THESIS_EPS = 0.001
 
+_MANY_IMAGES = 10_000
 _RAMP_SHARE = 0.4
 _HOT_START_SHARE = 0.3
 
@@ -29,6 +30,7 @@ class Choices(TypedDict, total=False):
     learning_rate: float | None
     augment: str | None
     bound_weight: float | None
+    temper: float | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Recipe:
     augment: str
     gradient_clip: float = 1.0
     bound_weight: float | None = None
+    temper: float | None = None
 
     @property
     def steps(self) -> int:
@@ -73,9 +76,8 @@ def make_recipe(preset: str, train: Dataset, choices: Choices, method: type[Obje
         learning_rate=chosen.get("learning_rate"),
     )
     thesis = preset == "thesis"
-    arch = chosen.get(
-        "arch", method.architecture or ("thesis-resnet18" if thesis else default_architecture(train.size))
-    )
+    suited = (len(train) >= _MANY_IMAGES and method.architecture_for_many) or method.architecture
+    arch = chosen.get("arch", suited or ("thesis-resnet18" if thesis else default_architecture(train.size)))
     pretrained = chosen.get("pretrained", True) and arch not in WITHOUT_WEIGHTS
     batch_size = min(chosen.get("batch_size", 128 if thesis else 64), len(train))
     if batch_size < 2:
@@ -88,5 +90,5 @@ def make_recipe(preset: str, train: Dataset, choices: Choices, method: type[Obje
     # Skin and fundus photographs have no way up. Grey scans do.
     augment = chosen.get("augment", "turns" if train.store.has_colour else "none" if thesis else "shifts")
     require_choice("augmentation", augment, AUGMENTATIONS)
-    weight = chosen.get("bound_weight") if issubclass(method, Bounded) else None
-    return Recipe(preset, arch, pretrained, epochs, batch_size, steps_per_epoch, rate, augment, bound_weight=weight)
+    of_bounds = {name: chosen.get(name) for name in ("bound_weight", "temper") if issubclass(method, Bounded)}
+    return Recipe(preset, arch, pretrained, epochs, batch_size, steps_per_epoch, rate, augment, **of_bounds)
