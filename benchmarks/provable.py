@@ -41,7 +41,8 @@ def peer_ibp(network, x, y, classes, eps):
     """The loss as auto_LiRPA's own training examples compute it: a clean pass, then intervals."""
     from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
 
-    bounded, identity = BoundedModule(network, x, device=DEVICE).train(), torch.eye(classes, device=DEVICE)
+    bounded, identity = BoundedModule(network, x, device=DEVICE), torch.eye(classes, device=DEVICE)
+    bounded.train()
 
     def loss():
         rows = identity[y][:, None] - identity[(y[:, None] + torch.arange(1, classes, device=DEVICE)) % classes]

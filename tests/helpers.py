@@ -9,7 +9,8 @@ from torch import nn
 
 import medrobust as mr
 
-attack_only = partial(mr.audit, budget=0)
+attack_only = partial(mr.audit, budget=0, attacks="fgsm,pgd")
+unproved = partial(mr.audit, budget=0)
 
 
 class Residual(nn.Module):

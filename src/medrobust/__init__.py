@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from medrobust.data.dataset import Dataset
     from medrobust.data.decode import read_image
     from medrobust.models.classifier import Classifier
+    from medrobust.models.preprocessing import Preprocessed
     from medrobust.threat import Threat
 
 __all__ = [
     "Classifier",
     "Dataset",
     "InputError",
+    "Preprocessed",
     "Result",
     "Threat",
     "__version__",
@@ -42,6 +44,7 @@ _SUBPACKAGES = ("attacks", "bounds", "objectives")
 _HOMES = {
     "Classifier": "models.classifier",
     "Dataset": "data.dataset",
+    "Preprocessed": "models.preprocessing",
     "read_image": "data.decode",
     "Threat": "threat",
 }

@@ -1,9 +1,9 @@
 """The public functions, and the result that audits and studies return."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 import torch
@@ -17,14 +17,16 @@ from medrobust.data.source import TableOptions
 from medrobust.deadline import Deadline
 from medrobust.devices import choose_device
 from medrobust.errors import InputError
-from medrobust.evaluation.audit import AuditSettings, audit_model
-from medrobust.evaluation.cases import Data, select_cases
+from medrobust.evaluation.cases import Data, Selection
 from medrobust.evaluation.provenance import describe_run
-from medrobust.evaluation.results import Results, combine, tabulate
+from medrobust.evaluation.request import Reading, Request
+from medrobust.evaluation.requirements import Requirement
+from medrobust.evaluation.results import Results, combine
+from medrobust.evaluation.settings import FIRST, AuditSettings, chosen_attacks
 from medrobust.models.classifier import Classifier, load_classifier
-from medrobust.models.file import weights_digest
 from medrobust.models.onnx_model import OnnxModel
 from medrobust.models.prediction import predict_files
+from medrobust.models.state_dicts import load_weights
 from medrobust.progress import Progress
 from medrobust.studies.plan import THESIS_LARGEST_EPS, THESIS_METHODS, THESIS_REPEATS, eps_grid, plan_study
 from medrobust.studies.run import run_study
@@ -99,17 +101,28 @@ def train(
 
 
 def audit(
-    model: nn.Module,
+    model: nn.Module | Mapping[str, nn.Module],
     data: Data,
-    eps: Eps | Iterable[Eps],
+    eps: Eps | Iterable[Eps] = (),
     *,
     norm: str = "linf",
-    attacks: str | Sequence[str] = ("fgsm", "pgd"),
+    attacks: str | Sequence[str] | None = None,
+    quick: bool = False,
+    surrogate: nn.Module | None = None,
     steps: int = 10,
     budget: float | None = None,
     smooth: float | None = None,
     smooth_samples: int = 1000,
+    outputs: str = "auto",
+    output_index: int | None = None,
+    classes: str | Sequence[str] | None = None,
     positive: str | int | None = None,
+    threshold: float | Sequence[float] | None = None,
+    sensitivity: float | None = None,
+    groups: Sequence[Any] | None = None,
+    by: str | Sequence[str] | Mapping[str, Sequence[Any]] = (),
+    require: str | Sequence[str] = (),
+    export: bool = False,
     name: str = "model",
     batch_size: int | None = None,
     seed: int = 0,
@@ -117,29 +130,44 @@ def audit(
     fast: bool = True,
     progress: bool | None = None,
 ) -> Result:
-    """Attack a model that maps images in [0, 1] to logits, at each ε, and prove what is left. The model is unchanged.
+    """Attack a model that takes images in [0, 1], at each ε, and prove what is left. The model is unchanged.
 
-    `data` is a Dataset, whose test split is used if it has one, or a pair of tensors (images, labels). `budget` is
-    the seconds allowed for proofs; 0 skips them. `smooth` asks for randomised smoothing, with noise of that size.
+    `model` may be several by name, which are compared on the same patients. `data` is a Dataset, whose test split is
+    used if it has one, or a pair of tensors (images, labels). docs/auditing.md explains the options.
     """
     started, reporter, where = time.perf_counter(), Progress(progress), choose_device(device)
+    requirements = [Requirement.read(text) for text in ([require] if isinstance(require, str) else require)]
+    grid = [*_eps_list(eps), *(requirement.eps for requirement in requirements)]
+    chosen = chosen_attacks(None if attacks is None else _names(attacks), quick=quick)
     settings = AuditSettings(
-        _eps_list(eps), norm, _names(attacks), steps, True, batch_size, seed, fast, budget, smooth, smooth_samples
+        grid, norm, chosen, steps, True, batch_size, seed, fast, budget, smooth, smooth_samples, export
     )
-    cases = select_cases(model, data, _name(positive), reporter)
-    findings = audit_model(model, cases, settings, where, reporter, f"Attacking {name}")
-    tables = tabulate(name, 0, findings, settings, {"weights_digest": weights_digest(model.state_dict())})
-    return _result([tables], describe_run("audit", data, settings, where, time.perf_counter() - started))
+    columns = by if isinstance(by, Mapping) else _names(by)
+    results = Request(
+        model if isinstance(model, Mapping) else {name: model},
+        data,
+        Selection(_name(positive), None if classes is None else _names(classes), groups, columns),
+        Reading(outputs, output_index, threshold, sensitivity),
+        settings,
+        requirements,
+        surrogate,
+        where,
+        reporter,
+    ).run()
+    run = describe_run("audit", data, settings, where, time.perf_counter() - started)
+    run["data"]["grouped"] |= groups is not None
+    return _result([results], run)
 
 
 def study(
     data: Dataset,
-    methods: str | Sequence[str] = THESIS_METHODS,
+    methods: str | Sequence[str] | Mapping[str, Choices] = THESIS_METHODS,
     threat: Threat | None = None,
     *,
     repeats: int | None = None,
     audit_eps: Eps | Iterable[Eps] | None = None,
-    attacks: str | Sequence[str] = ("fgsm", "pgd"),
+    attacks: str | Sequence[str] | None = None,
+    quick: bool = False,
     steps: int = 10,
     budget: float | None = None,
     out: str | Path | None = None,
@@ -153,6 +181,7 @@ def study(
 ) -> Result:
     """Train each method `repeats` times against `threat`, and audit every model on its test split.
 
+    `methods` may give each its own choices, as in `{"pgd": {}, "ibp": {"epochs": 60}}`.
     `audit_eps` defaults to ten steps up to the threat's ε. With `out`, models and results are saved there, and the
     same call goes on from where it stopped.
     """
@@ -163,16 +192,20 @@ def study(
     threat = threat or Threat(THESIS_EPS)
     if audit_eps is None:
         audit_eps = eps_grid(max(float(threat.eps), THESIS_LARGEST_EPS if thesis else 0))
-    settings = AuditSettings(
-        _eps_list(audit_eps), threat.norm, _names(attacks), steps, not thesis, None, seed, fast, budget
-    )
+    if attacks is None and thesis and not quick:
+        attacks = FIRST
+    chosen = chosen_attacks(None if attacks is None else _names(attacks), quick=quick)
+    if any(name.startswith("transfer") for name in chosen):
+        raise InputError("A study has no surrogate to transfer from. Use audit, with --surrogate.")
+    settings = AuditSettings(_eps_list(audit_eps), threat.norm, chosen, steps, not thesis, None, seed, fast, budget)
     # Every method sees the same images, so all of them take the smallest size that any needs.
     smallest = min(_names(methods), key=lambda method: default_size(preset, method, 2**16), default="")
     data = prepared_for(preset, smallest, _require_dataset(data), None, reporter)
 
     def job(method: str, repeat: int) -> Job:
+        own = choices | methods[method] if isinstance(methods, Mapping) else choices
         return Job.plan(
-            data, method, threat, preset=preset, choices=choices, seed=seed + repeat, resplit=resplit, fast=fast
+            data, method, threat, preset=preset, choices=own, seed=seed + repeat, resplit=resplit, fast=fast
         )
 
     if repeats is None:
@@ -192,9 +225,17 @@ def verify(network: str | Path, specification: str | Path, *, timeout: float = 3
     return verify_property(Path(network), Path(specification), Deadline(timeout), choose_device(device))
 
 
-def load_model(path: str | Path) -> Classifier | OnnxModel:
-    """A .safetensors file that medrobust saved, or a .onnx file, on the CPU and in evaluation mode."""
-    return OnnxModel(Path(path)).eval() if Path(path).suffix.lower() == ".onnx" else load_classifier(path)
+def load_model(path: str | Path, *, arch: str | None = None, size: int = 224) -> nn.Module:
+    """A model on the CPU, in evaluation mode: a .safetensors file that medrobust saved, or a .onnx file.
+
+    With `arch`, a timm or torchvision name, it is a state dict of that network, for images of `size`.
+    """
+    path = Path(path)
+    if arch is not None:
+        return load_weights(path, arch, size)
+    if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin") and path.is_file():
+        raise InputError(f"{path} is read as a state dict, which needs its network's name. Give it with --arch.")
+    return OnnxModel(path).eval() if path.suffix.lower() == ".onnx" else load_classifier(path)
 
 
 def predict(model: nn.Module, images: str | Path | Iterable[str | Path]) -> pd.DataFrame:
@@ -210,8 +251,9 @@ def demo(out: str | Path, *, device: Device = None, progress: bool | None = None
     if not phantoms.exists():
         write_phantoms(phantoms)
     data = load_dataset(phantoms, progress=progress)
-    methods, threat = [*THESIS_METHODS, "ibp"], Threat(4 / 255)
-    return study(data, methods, threat, repeats=2, epochs=8, budget=2, out=out, device=device, progress=progress)
+    methods = dict.fromkeys(THESIS_METHODS, Choices(epochs=8)) | {"ibp": Choices(epochs=40)}
+    eps, threat = [levels / 255 for levels in (0.5, 1, 2, 3, 4)], Threat(4 / 255)
+    return study(data, methods, threat, repeats=1, audit_eps=eps, budget=2, out=out, device=device, progress=progress)
 
 
 def _result(parts: Sequence[Results], run: dict[str, object]) -> Result:
@@ -229,8 +271,8 @@ def _eps_list(eps: Eps | Iterable[Eps]) -> list[float]:
     return [parse_eps(value) for value in values]
 
 
-def _names(names: str | Sequence[str]) -> list[str]:
-    return [name.strip() for name in (names.split(",") if isinstance(names, str) else names) if name.strip()]
+def _names(names: str | Iterable[str]) -> list[str]:
+    return [text for name in (names.split(",") if isinstance(names, str) else names) if (text := str(name).strip())]
 
 
 def _name(label: str | int | None) -> str | None:

@@ -57,6 +57,10 @@ class Threat:
     def with_eps(self, eps: float | Tensor) -> "Threat":
         return replace(self, eps=eps)
 
+    def for_each(self, x: Tensor) -> "Threat":
+        """With one radius for each image."""
+        return self.with_eps(self._radius(x).flatten().expand(len(x)))
+
     def select(self, rows: Tensor) -> "Threat":
         """The threat to some images of a batch."""
         if isinstance(self.eps, Tensor) and self.eps.numel() > 1:
@@ -83,9 +87,9 @@ class Threat:
         flat = gradient.flatten(1)
         return (flat.sign() * torch.zeros_like(flat).scatter_(1, flat.abs().argmax(1, True), 1)).view(gradient.shape)
 
-    def step(self, point: Tensor, gradient: Tensor, share: float) -> Tensor:
+    def step(self, point: Tensor, gradient: Tensor, share: float | Tensor) -> Tensor:
         """Move `share` of the radius along the steepest ascent. The result still needs projecting."""
-        length = self._radius(point) * share
+        length = self._radius(point) * (per_image(share, point) if isinstance(share, Tensor) else share)
         if self.norm == "linf":
             return torch.addcmul(point, gradient.sign(), length)
         # These balls share one budget among the pixels, so none is spent pushing against the box.
@@ -107,14 +111,22 @@ class Threat:
         # Shrinking towards x cannot leave the box, so the box comes first.
         delta = point.clamp(0, 1) - x
         if self.norm == "l2":
-            length = _per_image(self.size(delta), x)
+            length = per_image(self.size(delta), x)
             delta = delta * torch.where(length > radius, radius / length, 1)
         else:
             ranked = delta.abs().flatten(1).sort(dim=1, descending=True).values
             counts = torch.arange(1, ranked.shape[1] + 1, device=x.device)
             cut = ((ranked.cumsum(1) - radius.reshape(-1, 1)) / counts).amax(1).clamp_min(0)
-            delta = delta.sign() * (delta.abs() - _per_image(cut, x)).clamp_min(0)
+            delta = delta.sign() * (delta.abs() - per_image(cut, x)).clamp_min(0)
         return (x + delta).clamp_(0, 1)
+
+    def fill(self, point: Tensor, x: Tensor, pattern: Tensor) -> Tensor:
+        """Add as much of `pattern` as the ball has room for. `point` must equal `x` wherever the pattern is not zero."""
+        room = self._radius(x)
+        if not self.is_box:
+            order, used = ORDERS[self.norm], per_image(self.size(point - x), x)
+            room = (room**order - used**order).clamp_min(0) ** (1 / order) / per_image(self.size(pattern), x)
+        return torch.addcmul(point, pattern, room).clamp_(0, 1)
 
     def confine(self, point: Tensor, x: Tensor) -> Tensor:
         """Like `project`, but rounding cannot leave the result outside the ball."""
@@ -130,19 +142,19 @@ class Threat:
             if self.norm == "l1":
                 direction = direction.sign() * torch.empty_like(x).exponential_()
             length = torch.rand(len(x), device=x.device, dtype=x.dtype) ** (1 / x[0].numel())
-            delta = direction * _per_image(length / self.size(direction), x)
+            delta = direction * per_image(length / self.size(direction), x)
         return delta.mul_(self._radius(x)).add_(x).clamp_(0, 1)
 
     def _radius(self, x: Tensor) -> Tensor:
-        return _per_image(torch.as_tensor(self.eps, dtype=x.dtype, device=x.device), x)
+        return per_image(torch.as_tensor(self.eps, dtype=x.dtype, device=x.device), x)
 
 
-def _per_image(values: Tensor, x: Tensor) -> Tensor:
+def per_image(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (x.dim() - 1))
 
 
 def _unit(gradient: Tensor) -> Tensor:
     # Scale first: the squares of a very small gradient underflow.
     largest = gradient.abs().flatten(1).amax(1).clamp_min(torch.finfo(gradient.dtype).tiny)
-    scaled = gradient / _per_image(largest, gradient)
-    return scaled / _per_image(scaled.flatten(1).norm(dim=1).clamp_min(1e-12), gradient)
+    scaled = gradient / per_image(largest, gradient)
+    return scaled / per_image(scaled.flatten(1).norm(dim=1).clamp_min(1e-12), gradient)

@@ -7,7 +7,8 @@ from torch import nn
 
 import medrobust as mr
 from medrobust.attacks import Descent
-from medrobust.attacks.judging import run_attack
+from medrobust.attacks.goals import mistake
+from medrobust.attacks.judging import Victim, run_attack
 from medrobust.engine import Exact
 from medrobust.engine.cost import Cost
 from medrobust.models.margin import margin
@@ -91,7 +92,14 @@ def test_a_fast_view_that_fails_is_backed_up_in_full_precision(fault, trained, p
 
     x, y = phantoms.split("test").tensors()
     found, expected = (
-        run_attack(Descent(), Exact(trained), view(trained), x, y, mr.Threat(0.05), stop_early=True)
+        run_attack(
+            Descent(),
+            Victim(Exact(trained), view(trained), Exact(trained)),
+            x,
+            mistake(y),
+            mr.Threat(0.05),
+            stop_early=True,
+        )
         for view in (Faulty, Exact)
     )
     assert torch.equal(found.broken, expected.broken)

@@ -3,8 +3,10 @@ import sys
 
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
+import medrobust as mr
 from medrobust.cli import main
 
 
@@ -44,6 +46,7 @@ def test_train_audit_and_predict_on_a_label_table(run, table, tmp_path):
         "report.html",
         "results.csv",
         "images.csv",
+        "distances.csv",
         "run.json",
     }
     images = pd.read_csv(tmp_path / "audit" / "images.csv").drop_duplicates("image")
@@ -101,3 +104,35 @@ def test_help_imports_no_heavy_library():
     )
     assert "study" in done.stdout
     assert not any(f" {name}\n" in done.stderr for name in ("torch", "numpy", "pandas"))
+
+
+def test_a_state_dict_is_audited_beside_our_own_model_as_a_gate(run, trained, phantoms_path, tmp_path):
+    ours, theirs = tmp_path / "ours.safetensors", tmp_path / "theirs.ckpt"
+    trained.save(ours)
+    torch.save({"state_dict": {f"net.{name}": t for name, t in trained.network.state_dict().items()}}, theirs)
+    command = "audit", ours, theirs, phantoms_path, "--arch", "small-cnn", "--budget", 0, "--out", tmp_path / "audit"
+    code, _, err = run(*command, "--eps", 0.01)
+    assert code == 2
+    assert "theirs.ckpt does not say how its input was normalised" in err
+
+    command = *command, "--normalise", "0.5/0.25", "--classes", "normal,nodule", "--require", "sensitivity@1/255>=0.3"
+    code, out, _ = run(*command)
+    assert (code, "Met by theirs" in out, "same patients" in out) == (0, True, True)
+    assert not pd.read_csv(tmp_path / "audit" / "comparisons.csv").difference.any()
+    assert run(*command, "--require", "specificity@8/255>=0.99")[0] == 1
+    assert run(*command, "--quick")[0] == 2
+
+
+@pytest.mark.filterwarnings("ignore")  # of the exporter
+def test_a_keras_style_onnx_file_with_a_sigmoid(run, trained, phantoms, phantoms_path, tmp_path):
+    class Keras(torch.nn.Sequential):
+        def forward(self, x):
+            scores = self[0](x.permute(0, 3, 1, 2) / 255)
+            return (scores[:, 1:] - scores[:, :1]).sigmoid()
+
+    path = tmp_path / "keras.onnx"
+    torch.onnx.export(Keras(trained), torch.rand(1, 16, 16, 1), path, dynamo=False)
+    options = "--normalise", "0-255", "--classes", "normal,nodule", "--eps", 0.01, "--quick", "--budget", 0
+    assert run("audit", path, phantoms_path, *options, "--out", tmp_path)[0] == 0
+    expected = mr.audit(trained, phantoms, 0.01, quick=True, budget=0).images.verdict
+    assert pd.read_csv(tmp_path / "images.csv").verdict.tolist() == expected.tolist()

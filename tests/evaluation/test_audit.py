@@ -32,9 +32,10 @@ def test_the_search_finds_each_threshold_and_never_attacks_above_a_break(images)
         assert not pairs & tried
         tried.update(pairs)
         broken_at[rows] = torch.where(eps >= distance[rows], eps, broken_at[rows])
-        return Outcome(None, distance[rows] - eps, torch.zeros(len(rows), dtype=torch.bool))
+        return Outcome(None, distance[rows] - eps, torch.zeros(len(rows), dtype=torch.bool), None)
 
-    assert torch.equal(find_breaks(probe, grid, distance, slope, 4).first, torch.searchsorted(grid, distance))
+    known = torch.full((len(distance),), -1), torch.where(distance > 0, 10, 0)
+    assert torch.equal(find_breaks(probe, grid, distance, slope, 4, known).first, torch.searchsorted(grid, distance))
 
 
 @pytest.mark.parametrize(("norm", "dual", "scale"), [("linf", 1, 0.01), ("l2", 2, 0.03), ("l1", np.inf, 0.05)])
@@ -68,7 +69,15 @@ def test_the_tables_have_the_documented_columns(trained, phantoms):
     assert list(result.summary) == ["model", "repeat", "test", "eps", "metric", "value", "ci_low", "ci_high"]
     assert list(result.images) == ["model", "repeat", "image", "label", "eps", "verdict", "by"]
     assert set(result.summary.test) == {"clean", "fgsm", "pgd", "worst"}
-    assert set(result.summary.metric) == {"accuracy", "balanced_accuracy", "sensitivity", "specificity"}
+    assert set(result.summary.metric) == {
+        "accuracy",
+        "balanced_accuracy",
+        "sensitivity",
+        "specificity",
+        "auc",
+        "hidden",
+        "faked",
+    }
     assert result.images.image.tolist() == phantoms.split("test").rows.image.tolist() * 2
     assert (figure(result, "worst") <= np.minimum(figure(result, "fgsm"), figure(result, "pgd"))).all()
 
@@ -102,17 +111,6 @@ def test_classes_are_matched_by_name(trained, phantoms):
         attack_only(trained, replace(phantoms, rows=phantoms.rows.assign(label="cat")), 0.01)
 
 
-@pytest.mark.parametrize("disguise", [lambda x: (255 * x).round() / 255, lambda x: x + (0 * x).sqrt(), torch.detach])
-def test_an_attack_without_a_gradient_is_not_survival(trained, phantoms, disguise):
-    class Disguised(nn.Module):
-        def forward(self, x):
-            return trained(disguise(x))
-
-    result = attack_only(Disguised(), phantoms, [0.02, 0.1])
-    assert result.inconclusive
-    assert (figure(result, "worst") <= figure(attack_only(trained, phantoms, [0.02, 0.1]), "worst")).all()
-
-
 def test_a_model_in_training_mode_is_audited_in_evaluation_mode_and_left_alone(trained, phantoms):
     model = copy.deepcopy(trained).train()
     state = torch.get_rng_state()
@@ -124,7 +122,7 @@ def test_a_model_in_training_mode_is_audited_in_evaluation_mode_and_left_alone(t
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"eps": 0}, "above zero"), ({"eps": 8}, "8/255"), ({"attacks": "cw"}, "fgsm"), ({"steps": 0}, "steps")],
+    [({"eps": 0}, "above zero"), ({"eps": 8}, "8/255"), ({"attacks": "deepfool"}, "fgsm"), ({"steps": 0}, "steps")],
 )
 def test_bad_settings_are_refused(trained, phantoms, options, cause):
     with pytest.raises(mr.InputError, match=cause):

@@ -77,7 +77,7 @@ def test_a_collapsed_model_is_flagged_and_never_best(trained, phantoms):
     assert not results.inconclusive
     text = Page(render(results)).text
     assert "constant collapsed" in text
-    assert "no method does better than giving every image the same answer" in text
+    assert "no model does better than giving every image the same answer" in text
 
 
 def test_a_test_set_of_one_class_claims_nothing_about_the_other(trained, phantoms):

@@ -9,7 +9,7 @@ from medrobust.training.loop import Trainer
 from tests.helpers import noise
 
 
-def test_the_demo_shows_the_nominal_model_falling_and_robust_ones_holding(tmp_path, monkeypatch):
+def test_the_demo_shows_the_nominal_model_falling_and_robust_ones_holding(tmp_path):
     result = mr.demo(tmp_path)
     rows = result.summary.query("metric == 'balanced_accuracy'")
     clean = rows.query("test == 'clean'").groupby("model").value.min()
@@ -17,15 +17,25 @@ def test_the_demo_shows_the_nominal_model_falling_and_robust_ones_holding(tmp_pa
     assert clean.min() > 0.8
     assert attacked[["nominal", "arub:l1"]].max() < 0.2
     assert attacked[["fgsm", "pgd", "arub"]].min() > 0.65
+    assert rows.query("model == 'ibp' and test == 'proved'").value.min() > 0.6
+    assert not result.inconclusive
+    assert "The solid line is proved" in (tmp_path / "report.html").read_text()
     assert "These images are synthetic" in (tmp_path / "report.html").read_text()
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "results.csv"), result.summary)
 
     run = json.loads((tmp_path / "run.json").read_text())
-    assert len({entry["weights_digest"] for entry in run["models"]}) == 10
+    assert len({entry["weights_digest"] for entry in run["models"]}) == 6
     assert len({entry["test_digest"] for entry in run["models"]}) == 1
 
-    monkeypatch.delattr(Trainer, "step")  # a second run trains nothing
-    pd.testing.assert_frame_equal(mr.demo(tmp_path).summary, result.summary)
+
+def test_a_finished_study_trains_nothing_again(phantoms, tmp_path, monkeypatch):
+    def study():
+        return mr.study(phantoms, "fgsm", mr.Threat(0.01), repeats=2, epochs=1, budget=0, quick=True, out=tmp_path)
+
+    result = study()
+    assert len({entry["weights_digest"] for entry in result.run["models"]}) == 2
+    monkeypatch.delattr(Trainer, "step")
+    pd.testing.assert_frame_equal(study().summary, result.summary)
 
 
 def test_resplit_gives_each_repeat_its_own_test_set_shared_by_the_methods(phantoms):

@@ -1,25 +1,14 @@
 """Projected steepest descent on the margin: the one loop behind FGSM, BIM and PGD."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from medrobust.attacks.goals import Goal
+from medrobust.attacks.searching import Attempt, Hunt
 from medrobust.engine import Frozen
 from medrobust.errors import require_positive
-from medrobust.models.margin import margin
 from medrobust.threat import Threat
-
-
-class Attempt(NamedTuple):
-    """Where a search ended, before anyone has judged it."""
-
-    points: Tensor
-    first_margin: Tensor
-    least_margin: Tensor
-    stalled: Tensor
-    """No gradient was usable, so the search says nothing about this image."""
 
 
 @dataclass(frozen=True)
@@ -44,51 +33,37 @@ class Descent:
     def start(self, x: Tensor, threat: Threat) -> Tensor:
         return threat.sample(x) if self.random_start else x
 
-    def perturb(self, net: Frozen, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    def perturb(self, net: Frozen, x: Tensor, goal: Goal, threat: Threat) -> Tensor:
         """The last point, for training. Nothing here waits for the device."""
         point = self.start(x, threat)
         for step in range(self.steps):
-            point = self._advance(step, point, net.gradient(_shortfall, point, y)[1], x, threat)
+            point = self._advance(step, point, goal.descent(net, point)[1].nan_to_num_(0, 0, 0), x, threat)
         return point
 
-    def search(self, net: Frozen, start: Tensor, x: Tensor, y: Tensor, threat: Threat, *, stop_early: bool) -> Attempt:
-        """The best misclassified point, or else the last. `stop_early` retires an image once it is misclassified."""
-        points, point = torch.empty_like(x), start
-        first, least = x.new_zeros(len(x)), x.new_full((len(x),), torch.inf)
-        stalled = torch.ones(len(x), dtype=torch.bool, device=x.device)
-        rows = torch.arange(len(x), device=x.device)
+    def search(self, net: Frozen, start: Tensor, x: Tensor, goal: Goal, threat: Threat, *, stop_early: bool) -> Attempt:
+        """The best point that meets the goal, or else the last."""
+        hunt, point = Hunt(x, goal, threat, x.new_zeros(len(x))), start
         for step in range(self.steps):
-            shortfall, gradient = net.gradient(_shortfall, point, y)
+            margin, gradient = hunt.descent(net, point)
             if step == 0:
-                first = -shortfall
-            if stalled[rows].any():
-                slope = threat.dual_norm(gradient)
-                stalled[rows] &= ~(slope.isfinite() & (slope > 0))
-            found = (shortfall >= 0) & (-shortfall < least[rows])
-            least[rows] = torch.fmin(least[rows], -shortfall)
-            points[rows[found]] = point[found]
-            if stop_early and found.any():
-                left = (~found).nonzero().squeeze(1)
-                rows, point, gradient, x, y = rows[left], point[left], gradient[left], x[left], y[left]
-                threat = threat.select(left)
-                if not len(left):
-                    return Attempt(points, first, least, stalled)
-            point = self._advance(step, point, gradient, x, threat)
+                hunt.clean.copy_(margin)
+            hunt.note(point, margin)
+            if stop_early:
+                point, gradient = hunt.keep(hunt.is_open(), point, gradient)
+                if not len(hunt):
+                    return hunt.attempt()
+            point = self._advance(step, point, gradient, hunt.x, hunt.threat)
 
-        # The last point has not been scored. Where an earlier one is already misclassified, keep the better.
-        keep_last = least[rows] > 0
+        # The last point has not been scored. Only where an earlier one meets the goal is that worth a pass.
+        keep_last = hunt.is_open()
         if not keep_last.all():
-            rivalled = ~keep_last
-            keep_last[rivalled] = margin(net(point[rivalled]), y[rivalled]) < least[rows[rivalled]]
-        points[rows[keep_last]] = point[keep_last]
-        return Attempt(points, first, least, stalled)
+            met = (~keep_last).nonzero().squeeze(1)
+            keep_last[met] = hunt.goal.select(met).margin(net(point[met])) < hunt.least[met]
+        hunt.best[keep_last] = point[keep_last]
+        return hunt.attempt()
 
     def _advance(self, step: int, point: Tensor, gradient: Tensor, x: Tensor, threat: Threat) -> Tensor:
         stride = self.stride or (
             1 - 0.9 * step / max(1, self.steps - 1) if self.random_start else min(1, 2 / self.steps)
         )
-        return threat.project(threat.step(point, gradient.nan_to_num_(0, 0, 0), stride), x)
-
-
-def _shortfall(output: Tensor, y: Tensor) -> Tensor:
-    return -margin(output, y)
+        return threat.project(threat.step(point, gradient, stride), x)

@@ -1,23 +1,39 @@
-"""The attacks as plain functions: (model, x, y, threat) -> perturbed images."""
+"""The attacks as plain functions: (model, x, y, threat) -> perturbed images.
+
+Each runs the model in evaluation mode and leaves it as it was. With `target`, a class or one for each image, it aims
+for that answer and not for any mistake.
+"""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from medrobust.attacks import goals
+from medrobust.attacks.auto_pgd import AutoPGD
+from medrobust.attacks.borrowed import UNIVERSAL_STEPS, fit_universal
 from medrobust.attacks.descent import Descent
-from medrobust.attacks.judging import run_attack
+from medrobust.attacks.judging import Victim, run_attack, run_minimiser
+from medrobust.attacks.minimal import JSMA, CarliniWagner, Minimiser, MinimumNorm
+from medrobust.attacks.random_search import Square
+from medrobust.attacks.searching import Search
 from medrobust.engine import Exact, Freezer
+from medrobust.errors import InputError, require_positive
 from medrobust.models.checks import require_images, require_labels
+from medrobust.models.outputs import read_outputs
 from medrobust.threat import Threat
+
+Target = Tensor | int | None
 
 _freezers: WeakKeyDictionary[nn.Module, Freezer] = WeakKeyDictionary()
 
 
-def fgsm(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, *, fast: bool = True) -> Tensor:
+def fgsm(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, *, target: Target = None, fast: bool = True) -> Tensor:
     """One steepest step of length ε."""
-    return _perturb(Descent(steps=1), model, x, y, threat, fast, stop_early=False)
+    return _perturb(Descent(steps=1), model, x, y, threat, target, fast, stop_early=False)
 
 
 def bim(
@@ -29,10 +45,11 @@ def bim(
     *,
     stride: float | None = None,
     stop_early: bool = False,
+    target: Target = None,
     fast: bool = True,
 ) -> Tensor:
     """PGD with no random start."""
-    return _perturb(Descent(steps, stride), model, x, y, threat, fast, stop_early=stop_early)
+    return _perturb(Descent(steps, stride), model, x, y, threat, target, fast, stop_early=stop_early)
 
 
 def pgd(
@@ -45,28 +62,138 @@ def pgd(
     stride: float | None = None,
     random_start: bool = True,
     stop_early: bool = False,
+    target: Target = None,
     fast: bool = True,
 ) -> Tensor:
-    """Projected gradient descent on the margin. The model is run in evaluation mode and left as it was.
+    """Projected gradient descent on the margin.
 
     `stride` is the step length as a share of ε. `stop_early` leaves an image alone once it is misclassified.
     """
-    return _perturb(Descent(steps, stride, random_start), model, x, y, threat, fast, stop_early=stop_early)
+    return _perturb(Descent(steps, stride, random_start), model, x, y, threat, target, fast, stop_early=stop_early)
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
-def _perturb(
-    attack: Descent, model: nn.Module, x: Tensor, y: Tensor, threat: Threat, fast: bool, *, stop_early: bool
+def apgd(
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    steps: int = 100,
+    *,
+    target: Target = None,
+    fast: bool = True,
 ) -> Tensor:
-    require_images(x)
-    x, y = x.clone(memory_format=torch.contiguous_format), require_labels(y, len(x)).to(x.device, copy=True)
-    if not len(x):
-        return x
-    freezer = _freezers.setdefault(model, Freezer()) if fast else Freezer(fast=False)
-    with freezer.freeze(model, x, attack.passes) as frozen:
-        outcome = run_attack(attack, Exact(model), frozen, x, y, threat, stop_early=stop_early)
+    """Descent that sets its own stride, and then the same towards each of the nine nearest rivals."""
+    return _perturb(AutoPGD(steps, is_thorough=True), model, x, y, threat, target, fast, stop_early=True)
+
+
+def square(
+    model: nn.Module, x: Tensor, y: Tensor, threat: Threat, queries: int = 5000, *, target: Target = None
+) -> Tensor:
+    """Random search, which needs no gradient."""
+    return _perturb(Square(queries, patience=None), model, x, y, threat, target, False, stop_early=True)
+
+
+def minimum_norm(
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    norm: str = "linf",
+    steps: int = 100,
+    *,
+    target: Target = None,
+    fast: bool = True,
+) -> Tensor:
+    """The nearest misclassified image that it finds, or else the clean one."""
+    return _perturb(MinimumNorm(steps), model, x, y, Threat(0, norm), target, fast, stop_early=True)
+
+
+def carlini_wagner(
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    steps: int = 100,
+    searches: int = 5,
+    *,
+    target: Target = None,
+    fast: bool = True,
+) -> Tensor:
+    """The nearest misclassified image in L2 that it finds in `searches` runs of `steps`, or else the clean one."""
+    return _perturb(CarliniWagner(steps, searches), model, x, y, Threat(0, "l2"), target, fast, stop_early=True)
+
+
+def jsma(model: nn.Module, x: Tensor, y: Tensor, share: float = 0.1, *, target: Target = None) -> Tensor:
+    """A misclassified image with few values changed, at most `share` of them, or else the clean one."""
+    return _perturb(JSMA(share), model, x, y, Threat(0, "l1"), target, False, stop_early=True)
+
+
+def transfer(
+    surrogate: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    steps: int = 10,
+    *,
+    target: Target = None,
+    fast: bool = True,
+) -> Tensor:
+    """Images made on a surrogate, to be tried on another model."""
+    return pgd(surrogate, x, y, threat, steps, target=target, fast=fast)
+
+
+def universal(
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    steps: int = UNIVERSAL_STEPS,
+    *,
+    batch_size: int = 64,
+    target: Target = None,
+    fast: bool = True,
+) -> Tensor:
+    """One perturbation, with a batch of one. Score `(others + it).clamp(0, 1)` on other images than `x`."""
+    require_positive(number_of_steps=steps, batch_size=batch_size, number_of_images=len(x))
+    with _prepared(model, x, y, target, fast, 2 * steps * batch_size / len(x)) as (victim, x, goal):
+        return fit_universal(victim.fast, x, goal, threat, steps, batch_size)
+
+
+def _perturb(
+    attack: Search | Minimiser,
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    target: Target,
+    fast: bool,
+    *,
+    stop_early: bool,
+) -> Tensor:
+    if isinstance(x, Tensor) and not len(x):
+        return x.clone()
+    with _prepared(model, x, y, target, fast, attack.passes) as (victim, x, goal):
+        if isinstance(attack, Minimiser):
+            outcome = run_minimiser(attack, victim, x, goal, threat.norm)
+        else:
+            outcome = run_attack(attack, victim, x, goal, threat, stop_early=stop_early)
     if stalled := int(outcome.stalled.sum()):
         message = f"The gradient is zero or not finite on {stalled} of {len(x)} images, so they were not attacked."
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     return outcome.points
+
+
+@contextmanager
+def _prepared(
+    model: nn.Module, x: Tensor, y: Tensor, target: Target, fast: bool, passes: float
+) -> Iterator[tuple[Victim, Tensor, goals.Goal]]:
+    require_images(x)
+    with torch.inference_mode(False), torch.no_grad():
+        x = x.clone(memory_format=torch.contiguous_format)
+        classes = require_labels(y, len(x)) if target is None else torch.as_tensor(target).reshape(-1)
+        classes = require_labels(classes.expand(len(x)) if len(classes) == 1 else classes, len(x))
+        scored = read_outputs(model, x[:2])
+        if int(classes.max()) >= scored.classes:
+            raise InputError(f"The model scores {scored.classes} classes, but there is a class {int(classes.max())}.")
+        freezer = _freezers.setdefault(model, Freezer()) if fast else Freezer(fast=False)
+        goal = (goals.mistake if target is None else goals.answer)(classes.to(x.device, copy=True))
+        with freezer.freeze(scored.logits, x, passes) as frozen:
+            yield Victim(Exact(scored.judge), frozen, Exact(scored.logits)), x, goal

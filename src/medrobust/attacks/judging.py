@@ -1,16 +1,32 @@
 """The one place where an attack's result is confined to the ball and judged on the user's own model."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from medrobust.attacks.descent import Descent
-from medrobust.engine import Exact, Frozen
-from medrobust.models.margin import margin
-from medrobust.threat import Threat
+from medrobust.attacks.auto_pgd import AutoPGD
+from medrobust.attacks.goals import Goal
+from medrobust.attacks.minimal import JSMA, Minimiser
+from medrobust.attacks.random_search import Noise, Square
+from medrobust.attacks.searching import Search, is_usable
+from medrobust.engine import Frozen
+from medrobust.threat import Threat, per_image
 
 # A survivor is a close call if this much more of the fall that the attack achieved would have broken it.
 _CLOSE_CALL = 0.05
+_STRETCHES = (1.0, 1.03, 1.15, 1.6)
+_BISECTIONS = 7
+
+
+class Victim(NamedTuple):
+    exact: Frozen
+    """The user's model, unmodified and in full precision. Every verdict comes from here."""
+    fast: Frozen
+    """What gradients are followed on."""
+    careful: Frozen
+    """The same in full precision."""
 
 
 class Outcome(NamedTuple):
@@ -19,6 +35,8 @@ class Outcome(NamedTuple):
     """On the unmodified model, in full precision."""
     stalled: Tensor
     """Unbroken, but only because the attack had no gradient to follow."""
+    unfinished: Tensor
+    """Unbroken, but the attack had not converged."""
 
     @property
     def broken(self) -> Tensor:
@@ -26,25 +44,64 @@ class Outcome(NamedTuple):
 
 
 def run_attack(
-    attack: Descent, exact: Exact, fast: Frozen, x: Tensor, y: Tensor, threat: Threat, *, stop_early: bool
+    attack: Search,
+    victim: Victim,
+    x: Tensor,
+    goal: Goal,
+    threat: Threat,
+    *,
+    stop_early: bool,
+    start: Tensor | None = None,
 ) -> Outcome:
     """Search on the fast view. Survivors that rounding might have saved are attacked again in full precision."""
 
-    def judged(net: Frozen, start: Tensor, x: Tensor, y: Tensor, threat: Threat) -> tuple[Outcome, Tensor]:
-        attempt = attack.search(net, start, x, y, threat, stop_early=stop_early)
+    def judged(net: Frozen, start: Tensor, x: Tensor, goal: Goal, threat: Threat) -> tuple[Outcome, Tensor]:
+        attempt = attack.search(net, start, x, goal, threat, stop_early=stop_early)
         points = threat.confine(attempt.points, x)
-        final = margin(exact(points), y)
-        fall = attempt.first_margin - final.minimum(attempt.least_margin)
+        final = goal.margin(victim.exact(points))
+        fall, held = attempt.first_margin - final.minimum(attempt.least_margin), final > 0
         safe = (final > _CLOSE_CALL * fall) & (attempt.least_margin > _CLOSE_CALL * fall) & ~attempt.stalled
-        return Outcome(points, final, attempt.stalled & (final > 0)), (final > 0) & ~safe
+        return Outcome(points, final, attempt.stalled & held, attempt.unfinished & held), held & ~safe
 
-    start = attack.start(x, threat)
-    outcome, doubtful = judged(fast, start, x, y, threat)
-    if not fast.is_exact and doubtful.any():
+    # Without a gradient, all there is to go by is small differences in the margin, which 16 bits would blur.
+    net = victim.exact if isinstance(attack, Square | Noise) else victim.fast
+    start = attack.start(x, threat) if start is None else start
+    outcome, doubtful = judged(net, start, x, goal, threat)
+    if not net.is_exact and doubtful.any():
         rows = doubtful.nonzero().squeeze(1)
-        second, _ = judged(exact, start[rows], x[rows], y[rows], threat.select(rows))
+        if isinstance(attack, AutoPGD) and not outcome.stalled[rows].any():  # it has already chosen among its runs
+            attack, start = replace(attack, is_one_run=True), outcome.points
+        second, _ = judged(victim.careful, start[rows], x[rows], goal.select(rows), threat.select(rows))
         better = ~(second.margin > outcome.margin[rows])
         outcome.points[rows[better]] = second.points[better]
         outcome.margin[rows[better]] = second.margin[better]
-        outcome.stalled[rows] = second.stalled
+        outcome.stalled[rows], outcome.unfinished[rows] = second.stalled, second.unfinished
     return outcome
+
+
+def run_minimiser(attack: Minimiser, victim: Victim, x: Tensor, goal: Goal, norm: str) -> Outcome:
+    """The attack's direction is kept, and its length settled on the model itself. With no find, the clean image."""
+    clean = goal.margin(victim.exact(x))
+    is_sparse = isinstance(attack, JSMA)  # scaling would undo its saturated values, so it must be right as it is
+    found = attack.minimise(victim.careful if is_sparse else victim.fast, x, goal, norm).clamp(0, 1)
+    points, margin = x.clone(), clean.clone()
+    low, high = torch.zeros_like(clean), torch.full_like(clean, torch.inf)
+
+    def probe(rows: Tensor, scale: Tensor) -> None:
+        tried = found[rows] if is_sparse else x[rows].lerp(found[rows], per_image(scale, x)).clamp_(0, 1)
+        result = goal.select(rows).margin(victim.exact(tried))
+        met = result <= 0
+        low[rows[~met]], high[rows[met]] = scale[~met], scale[met]
+        points[rows[met]], margin[rows[met]] = tried[met], result[met]
+
+    for stretch in _STRETCHES[: 1 if is_sparse else None]:
+        if len(rows := (margin > 0).nonzero().squeeze(1)):
+            probe(rows, torch.full_like(clean[rows], stretch))
+    if not is_sparse and len(rows := high.isfinite().nonzero().squeeze(1)):
+        for step in range(_BISECTIONS):
+            # The boundary is usually just inside, so look there first.
+            probe(rows, low[rows].lerp(high[rows], 0.9 if step == 0 else 0.5))
+    stalled = margin > 0
+    if stalled.any():
+        stalled[stalled.clone()] = ~is_usable(goal.select(stalled).descent(victim.careful, x[stalled])[1])
+    return Outcome(points, margin, stalled, torch.zeros_like(stalled))

@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 from medrobust.bounds.affine import Linear
 from medrobust.bounds.builder import simplified
 from medrobust.bounds.graph import Graph
-from medrobust.bounds.reading import UnboundableError, operator_name, read
+from medrobust.bounds.reading import UnboundableError, read
 from medrobust.bounds.rules import LAYERS
 from medrobust.engine import Network
+from medrobust.models.operators import operator_name
 
 
 class LiveGraph:

@@ -22,7 +22,7 @@ from medrobust.engine import Exact
 from medrobust.errors import InputError, require_choice, require_positive
 from medrobust.models import margin as margins
 from medrobust.models.checks import require_images, require_labels
-from medrobust.models.classifier import Classifier
+from medrobust.models.outputs import read_outputs
 from medrobust.threat import Threat
 
 METHODS = ("interval", "learned", "dual", "linear", "rub", "complete")
@@ -37,7 +37,7 @@ class Prover:
     def __init__(self, model: nn.Module, x: Tensor, *, clip: bool = True) -> None:
         self.graph, self._exact, self._clip = read_graph(model, x), Exact(model), clip
         self.classes = self.graph.nodes[-1].size
-        self.verifier = attached_verifier(model.attachments, self.graph) if isinstance(model, Classifier) else None
+        self.verifier = attached_verifier(getattr(model, "attachments", {}), self.graph)
         sizes = [node.size for node in self.graph.nodes]
         self._units = sum(sizes) + self.classes * max(sizes[-3:])  # the boxes, and a row for each class at the head
         keep_freed_memory()
@@ -147,7 +147,7 @@ def margin(
     x, y = x.detach(), require_labels(y, len(x)).to(x.device)
     if not len(x):
         return x.new_empty(0)
-    prover, deadline = Prover(model, x, clip=clip), Deadline(timeout and timeout * len(x))
+    prover, deadline = Prover(read_outputs(model, x[:2]).logits, x, clip=clip), Deadline(timeout and timeout * len(x))
     if int(y.max()) >= prover.classes:
         raise InputError(f"The model scores {prover.classes} classes, but there is a label {int(y.max())}.")
 

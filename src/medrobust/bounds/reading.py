@@ -20,6 +20,7 @@ from medrobust.engine import Exact
 from medrobust.errors import InputError
 from medrobust.models.margin import class_scores
 from medrobust.models.modes import evaluating
+from medrobust.models.operators import operator_name
 
 # These read their first argument's description, never its values.
 _DESCRIPTIONS = {
@@ -145,12 +146,6 @@ def _move(func: Callable[..., Any], given: tuple[Any, ...], named: dict[str, Any
         raise NotImplementedError("by an index that depends on the image")
     moved = func(given[0].places.clone(memory_format=torch.contiguous_format), *given[1:], **named)
     return [Value(given[0].node, places) for places in _tensors(moved)]
-
-
-def operator_name(func: Any) -> str:
-    """`relu` for relu and relu_, `add` for __add__, and `shape` for the getter of that attribute."""
-    name = str(func.__self__.__name__ if func.__name__ == "__get__" else func.__name__)
-    return "float()" if name == "__float__" else name.strip("_")
 
 
 def _tensors(nested: Any) -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ from medrobust.engine import Exact
 from medrobust.errors import InputError, require_positive
 from medrobust.models.checks import require_images
 from medrobust.models.margin import class_scores
+from medrobust.models.outputs import read_outputs
 
 ABSTAIN = -1
 _BATCH_PIXELS = {"cpu": 2**20, "cuda": 2**24}
@@ -46,7 +47,7 @@ def smooth(
     require_positive(sigma=sigma, number_of_samples=min(samples, choosing_samples))
     if not 0.5 <= confidence < 1:
         raise InputError(f"The confidence must be at least 0.5 and below 1, not {confidence}.")
-    exact = Exact(model)
+    exact = Exact(read_outputs(model, x[:2]).judge)
 
     def votes(image: Tensor, count: int) -> Tensor:
         batch, tallies = max(1, _BATCH_PIXELS[x.device.type] // image.numel()), []

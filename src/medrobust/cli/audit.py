@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -7,14 +7,61 @@ import medrobust as mr
 from medrobust.cli import inputs, options
 from medrobust.cli.output import conclude
 
+if TYPE_CHECKING:
+    from torch import nn
+
+_PASSED_ON = (
+    *("norm", "attacks", "quick", "steps", "budget", "smooth", "smooth_samples", "outputs", "output_index", "classes"),
+    *("positive", "sensitivity", "by", "export", "batch_size", "seed", "device", "fast"),
+)
+
 
 def audit(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A model.safetensors file of medrobust's, or a .onnx file.")],
+    models: Annotated[
+        list[Path],
+        Argument(metavar="MODEL...", help="medrobust's .safetensors, .onnx, or a state dict. Several are compared."),
+    ],
     data: options.Data,
-    eps: Annotated[str, Option(metavar="E,E", help="The perturbations to attack with, as 0.001,1/255.")],
     out: options.Out,
+    eps: Annotated[str, Option(metavar="E,E", help="The perturbations to attack with, as 0.001,1/255.")] = "",
     norm: options.Norm = "linf",
-    attacks: options.Attacks = "fgsm,pgd",
+    require: Annotated[
+        list[str] | None,
+        Option(metavar="TEST", help="Exit 1 unless this holds, as in 'sensitivity@1/255>=0.8'. May be repeated."),
+    ] = None,
+    arch: Annotated[
+        str | None, Option(metavar="NAME", help="A state dict's network: a timm or torchvision name.")
+    ] = None,
+    size: options.Size = None,
+    normalise: Annotated[
+        str | None,
+        Option(
+            "--normalise",
+            "--normalize",
+            metavar="HOW",
+            help="What the model expects: none, imagenet, 0-255 or MEAN/STD.",
+        ),
+    ] = None,
+    bgr: Annotated[bool, Option("--bgr", help="The model takes blue first.")] = False,
+    outputs: Annotated[str, Option(metavar="auto|logits|probabilities", help="What the model returns.")] = "auto",
+    output_index: Annotated[
+        int | None, Option(metavar="N", help="The output to audit, of a multi-label model.")
+    ] = None,
+    classes: Annotated[str | None, Option(metavar="C,C", help="In the order of the model's outputs.")] = None,
+    positive: options.Positive = None,
+    threshold: Annotated[
+        list[float] | None, Option(metavar="P", help="The positive class's probability, from which it is the answer.")
+    ] = None,
+    sensitivity: Annotated[
+        float | None, Option(metavar="SHARE", help="Fit the threshold to this sensitivity, on validation data.")
+    ] = None,
+    by: Annotated[str, Option(metavar="COLUMN,COLUMN", help="Report subgroups by these columns of the table.")] = "",
+    export: Annotated[bool, Option("--export", help="Save the adversarial images as PNG files.")] = False,
+    quick: options.Quick = False,
+    attacks: options.Attacks = None,
+    surrogate: Annotated[
+        Path | None, Option(metavar="MODEL", help="The model that the attack transfer works on.")
+    ] = None,
     steps: options.Steps = 10,
     budget: options.Budget = None,
     smooth: Annotated[
@@ -22,7 +69,6 @@ def audit(
     ] = None,
     smooth_samples: Annotated[int, Option(metavar="N", help="Noisy copies of each image.")] = 1000,
     batch_size: options.BatchSize = None,
-    positive: options.Positive = None,
     images: options.Images = None,
     image_column: options.ImageColumn = None,
     label_column: options.LabelColumn = None,
@@ -32,26 +78,51 @@ def audit(
     fast: options.Fast = True,
 ) -> None:
     """Attack a model on images that it has not learned from, prove what can be proved, and write a report."""
-    classifier = mr.load_model(model)
-    dataset = inputs.dataset(locals(), size=classifier.size, channels=classifier.channels, positive=None)
+    given = locals()
+    # A state dict does not say what size it takes, so the data has to.
+    dataset = inputs.dataset(given, size=size, positive=None) if arch else None
+    loaded = {name: _load(path, given, dataset) for name, path in zip(_names(models), models, strict=True)}
+    first = next(iter(loaded.values()))
+    own: Any = first.model if isinstance(first, mr.Preprocessed) else first
+    if size is not None and own.size != size:
+        raise mr.InputError(f"{models[0]} takes images of {own.size} px, so --size cannot be {size}.")
+    dataset = inputs.dataset(given, size=own.size, channels=own.channels, positive=None)
     out.mkdir(parents=True, exist_ok=True)  # fail now, not after the attacks
     result = mr.audit(
-        classifier,
+        loaded,
         dataset,
         eps,
-        norm=norm,
-        attacks=attacks,
-        steps=steps,
-        budget=budget,
-        smooth=smooth,
-        smooth_samples=smooth_samples,
-        positive=positive,
-        name=model.stem,
-        batch_size=batch_size,
-        seed=seed,
-        device=device,
-        fast=fast,
+        require=require or (),
+        threshold=threshold or None,
+        surrogate=_load(surrogate, given, dataset) if surrogate else None,
         progress=True,
+        **{name: given[name] for name in _PASSED_ON},
     )
     result.save(out)
     conclude(result, out)
+
+
+def _load(path: Path, given: dict[str, Any], data: "mr.Dataset | None") -> "nn.Module":
+    """The options about preprocessing apply to the models that do not hold their own."""
+    from medrobust.models.file import is_model_file
+
+    if is_model_file(path):
+        return mr.load_model(path)
+    arch = None if path.suffix.lower() == ".onnx" else given["arch"]
+    model = mr.load_model(path, arch=arch, size=data.size if data else 224)
+    if given["normalise"] is not None:
+        return mr.Preprocessed(model, given["normalise"], bgr=given["bgr"])
+    if arch or given["bgr"]:
+        raise mr.InputError(
+            f"{path} does not say how its input was normalised, and a wrong guess makes it look robust. "
+            "Give --normalise: imagenet, 0-255, MEAN/STD, or none for pixels in [0, 1]."
+        )
+    return model
+
+
+def _names(paths: list[Path]) -> list[str]:
+    """The shortest of the file's, the folder's and the whole name that tells the models apart."""
+    for names in ([p.stem for p in paths], [p.resolve().parent.name for p in paths], [str(p) for p in paths]):
+        if len(set(names)) == len(paths):
+            return names
+    raise mr.InputError("The same model is given twice.")

@@ -14,7 +14,15 @@ TrainingEps = Annotated[
     Option(metavar="E", help="The perturbation to train against, as 0.004 or 1/255. Pixels run from 0 to 1."),
 ]
 Norm = Annotated[str, Option(metavar="linf|l2|l1", help="The ball that the perturbation lies in.")]
-Attacks = Annotated[str, Option(metavar="A,A", help="Any of fgsm, pgd and bim.")]
+Attacks = Annotated[
+    str | None,
+    Option(
+        metavar="A,A",
+        help="Default: standard, the ensemble. Also fgsm, bim, pgd, apgd, square, minimum-norm, cw, jsma, universal "
+        "and transfer. A:CLASS aims at a class.",
+    ),
+]
+Quick = Annotated[bool, Option("--quick", help="PGD alone. Its figures may be too good.")]
 Steps = Annotated[int, Option(metavar="N", help="Steps of each PGD attack in the audit.")]
 Budget = Annotated[
     float | None,

@@ -12,7 +12,7 @@ def conclude(result: "mr.Result", out: Path) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from medrobust.report import smoothing
+    from medrobust.report import clinical, smoothing
     from medrobust.report.summary import Summary
 
     summary = Summary(result)
@@ -27,11 +27,19 @@ def conclude(result: "mr.Result", out: Path) -> None:
         console.print(f"\n{caption}", table)
 
     show(summary.headline_caption, summary.headline_table())
+    if result.run["kind"] == "audit" and (harms := clinical.harm_table(summary)):
+        show(
+            f"Of 100 patients with {result.run['positive']}, and without. {clinical.threshold_sentence(summary)}", harms
+        )
+    if differences := clinical.comparison_table(summary):
+        show("On the same patients, in points, with paired 95% intervals.", differences)
     if not result.smoothing.empty:
         show(smoothing.caption(result), smoothing.table(result))
-    for caution in summary.cautions() + summary.proof_notes():
+    for caution in summary.audit_notes() + summary.proof_notes() + summary.cautions():
         console.print(caution, style="yellow")
     console.print(summary.limits)
+    for met, line in clinical.requirement_lines(summary):
+        console.print(line, style="bold green" if met else "bold red")
     console.print(f"Report: {out / 'report.html'}", soft_wrap=True)
-    if result.inconclusive:
+    if not result.passed:
         raise typer.Exit(1)

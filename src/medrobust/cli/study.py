@@ -19,7 +19,8 @@ def study(
         str | None, Option(metavar="E,E", help="Where to attack. Default: ten steps up to --eps.")
     ] = None,
     norm: options.Norm = "linf",
-    attacks: options.Attacks = "fgsm,pgd",
+    attacks: options.Attacks = None,
+    quick: options.Quick = False,
     steps: options.Steps = 10,
     budget: options.Budget = None,
     preset: options.Preset = "default",
@@ -46,7 +47,14 @@ def study(
     shared = inputs.training_arguments(locals())
     conclude(
         mr.study(
-            methods=methods, repeats=repeats, audit_eps=audit_eps, attacks=attacks, steps=steps, budget=budget, **shared
+            methods=methods,
+            repeats=repeats,
+            audit_eps=audit_eps,
+            attacks=attacks,
+            quick=quick,
+            steps=steps,
+            budget=budget,
+            **shared,
         ),
         out,
     )

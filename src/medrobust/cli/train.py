@@ -41,7 +41,7 @@ def train(
 ) -> None:
     """Train one model. The same command resumes an interrupted run."""
     model = mr.load_model(start) if start else None
-    arguments = inputs.training_arguments(locals(), model.size if model else None)
+    arguments = inputs.training_arguments(locals(), getattr(model, "size", None))
     mr.train(method=method, start=model, **arguments)
     print(f"Model: {out / 'model.safetensors'}")
     if method == "smooth":

@@ -14,6 +14,7 @@ from torch import Tensor
 from medrobust.data.cache import Store
 from medrobust.data.digests import digest
 from medrobust.data.source import Source
+from medrobust.errors import InputError
 
 CPU = torch.device("cpu")
 
@@ -59,6 +60,15 @@ class Dataset:
     def images(self, rows: Sequence[int] | NDArray[Any] | slice = slice(None), device: torch.device = CPU) -> Tensor:
         """Float32 (N, C, H, W) in [0, 1]."""
         return self.store.read(self._slots[rows], self.channels, device)
+
+    def column(self, name: str) -> "pd.Series[str]":
+        """A column of the label table, for these rows."""
+        columns = self.source.columns
+        matches = [number for number, own in enumerate(columns.columns) if own.casefold() == name.casefold()]
+        if len(matches) != 1:
+            known = f"Its columns are: {', '.join(columns.columns)}." if len(columns) else "It is not a label table."
+            raise InputError(f"{self.name} has {len(matches) or 'no'} columns named {name!r}. {known}")
+        return columns.iloc[self._slots, matches[0]].reset_index(drop=True)
 
     def tensors(self) -> tuple[Tensor, Tensor]:
         """All images and labels, in memory."""

@@ -41,6 +41,8 @@ class Source:
     positive: str | None = None
     warnings: list[str] = field(default_factory=list)
     synthetic: bool = False
+    columns: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """Every column of a label table, for the same rows."""
     options: dict[str, str] = field(default_factory=dict)
     """How it was opened, for run.json."""
 

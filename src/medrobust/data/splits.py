@@ -28,7 +28,7 @@ def make_splits(data: Dataset, seed: int, *, resplit: bool = False) -> Splits:
     for side, share in (("test", TEST_SHARE), ("val", VALIDATION_SHARE)):
         if side not in sides:
             rest = np.flatnonzero(sides == "train")
-            sides[rest[_draw(data.rows.iloc[rest], share, random)]] = side
+            sides[rest[draw_units(data.rows.iloc[rest], share, random)]] = side
     splits = Splits(*(data.subset(sides == side) for side in Splits._fields))
     if absent := [name for name in data.classes if name not in set(splits.train.rows.label)]:
         raise InputError(f"{data.name} has no training images of class {', '.join(map(repr, absent))}.")
@@ -37,7 +37,7 @@ def make_splits(data: Dataset, seed: int, *, resplit: bool = False) -> Splits:
     return splits
 
 
-def _draw(rows: pd.DataFrame, share: float, random: np.random.Generator) -> NDArray[Any]:
+def draw_units(rows: pd.DataFrame, share: float, random: np.random.Generator) -> NDArray[Any]:
     """A mask of whole units that holds about `share` of each class."""
     counts = rows.groupby(["unit", "label"]).size().unstack(fill_value=0)
     table = counts.to_numpy()

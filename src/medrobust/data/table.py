@@ -54,7 +54,8 @@ def read_table(path: Path, options: TableOptions) -> Source | None:
     repeated = rows.assign(image=files).duplicated().to_numpy()
     warnings = [f"{path} repeats {repeated.sum()} rows. Each counts once."] if repeated.any() else []
     paths = [folder / file for file, again in zip(files, repeated, strict=True) if not again]
-    return Source(rows[~repeated].reset_index(drop=True), lambda: iter(paths), stamp_files(paths), warnings=warnings)
+    rows, cells = (table[~repeated].reset_index(drop=True) for table in (rows, cells))
+    return Source(rows, lambda: iter(paths), stamp_files(paths), warnings=warnings, columns=cells)
 
 
 def _read_table_in(folder: Path, options: TableOptions) -> Source | None:

@@ -46,7 +46,7 @@ class Exact:
 
     def __call__(self, x: Tensor) -> Tensor:
         with evaluating(self._model), full_precision(x.device), torch.no_grad():
-            return self._model(x)  # type: ignore[no-any-return]
+            return self._model(x.clone())  # type: ignore[no-any-return]
 
     def gradient(self, score: Score, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         with evaluating(self._model), full_precision(x.device):

@@ -1,7 +1,8 @@
 """The images that an audit may score."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,33 @@ from torch import Tensor, nn
 from medrobust.data.classes import find_positive, require_positive_class
 from medrobust.data.dataset import Dataset
 from medrobust.data.digests import digest, tensor_digests
+from medrobust.data.leaks import units
 from medrobust.data.loading import prepared_as
+from medrobust.data.splits import draw_units
 from medrobust.errors import InputError
+from medrobust.evaluation.subgroups import subgroups_of
 from medrobust.models.checks import require_images, require_labels
 from medrobust.models.classifier import Classifier
+from medrobust.models.onnx_model import OnnxModel
+from medrobust.models.state_dicts import Loaded
 from medrobust.progress import Progress
 
 Data = Dataset | tuple[Tensor, Tensor]
+_SUBGROUP = "by:"
+_VALIDATION_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the user has said about the images."""
+
+    positive: str | None = None
+    classes: Sequence[str] | None = None
+    """In the order of the model's outputs."""
+    groups: Sequence[Any] | None = None
+    """Each tensor image's patient."""
+    by: Sequence[str] | Mapping[str, Sequence[Any]] = ()
+    """Columns of the label table, or named values for each tensor image."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +52,7 @@ class Cases:
     classes: tuple[str, ...] | None
     positive: str | None
     left_out: int | None = None
-    """How many were dropped because the model had learned from them. None if that cannot be known."""
+    """How many were dropped because a model had learned from them. None if that cannot be known."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -40,68 +61,135 @@ class Cases:
     def digest(self) -> str:
         return digest(ascii(self.rows[["picture", "number"]].to_numpy().tolist()).encode())
 
+    @cached_property
+    def labels(self) -> NDArray[Any]:
+        return self.rows.number.to_numpy()
+
+    @property
+    def positive_number(self) -> int | None:
+        return self.classes.index(self.positive) if self.classes and self.positive is not None else None
+
+    @property
+    def subgroups(self) -> dict[str, "pd.Series[str]"]:
+        return {
+            name.removeprefix(_SUBGROUP): self.rows[name] for name in self.rows.columns if name.startswith(_SUBGROUP)
+        }
+
     def images(self, rows: slice | NDArray[Any], device: torch.device) -> Tensor:
         return self.read(self.rows.row.to_numpy()[rows], device)
+
+    def batch(self, rows: slice | NDArray[Any], like: Tensor) -> tuple[Tensor, Tensor]:
+        return self.images(rows, like.device).to(like.dtype), torch.tensor(self.labels[rows], device=like.device)
+
+    def subset(self, kept: NDArray[Any]) -> "Cases":
+        return replace(self, rows=self.rows[kept].reset_index(drop=True))
 
     def named(self, outputs: int) -> "Cases":
         """Check the labels against the model's number of outputs, and name the classes if nothing else has."""
         classes = self.classes or tuple(map(str, range(outputs)))
         if len(classes) != outputs or self.rows.number.max() >= outputs:
             needed = len(self.classes) if self.classes else self.rows.number.max() + 1
-            raise InputError(f"The model scores {outputs} classes, but {self.source} has {needed}.")
+            raise InputError(
+                f"The model scores {outputs} classes, but {self.source} has {needed}. Name the model's with --classes. "
+                "If it is multi-label, pick one output with --output-index."
+            )
         positive = find_positive(classes, self.positive)
         require_positive_class(classes, positive)
         return replace(self, classes=classes, positive=positive)
 
+    def against_the_rest(self) -> "Cases":
+        """As two classes, with the positive one last."""
+        rows = self.rows.assign(number=(self.labels == self.positive_number).astype(np.int64))
+        return replace(self, rows=rows, classes=(f"not {self.positive}", str(self.positive)))
 
-def select_cases(model: nn.Module, data: Data, positive: str | None, progress: Progress) -> Cases:
+
+def select_cases(model: nn.Module, data: Data, selection: Selection, progress: Progress, split: str = "test") -> Cases:
     """The test split if there is one, less whatever the model's record says it has learned from."""
     ours = model if isinstance(model, Classifier) else None
-    cases = _from_dataset(data, ours, progress) if isinstance(data, Dataset) else _from_tensors(data)
-    if ours:
-        cases = replace(cases, classes=ours.classes, positive=ours.positive)
-    if positive is not None:
-        cases = replace(cases, positive=positive)
+    classes = ours.classes if ours else selection.classes and tuple(selection.classes)
+    if selection.classes and len(set(selection.classes)) != len(selection.classes):
+        raise InputError(f"The classes {', '.join(selection.classes)} name one twice.")
+    if isinstance(data, Dataset):
+        sized = next((m for m in model.modules() if isinstance(m, OnnxModel | Loaded)), None) or ours
+        part = data.split(split) if split != "test" or len(data.split(split)) else data
+        part = prepared_as(part, sized.size, sized.channels, progress) if sized else part
+        cases = _from_dataset(with_classes(part, classes or part.classes), selection)
+    else:
+        cases = _from_tensors(data, selection).subset(np.full(len(data[0]), split == "test"))
+    positive = selection.positive if selection.positive is not None else ours.positive if ours else cases.positive
+    cases = replace(cases, classes=tuple(classes or ()) or cases.classes, positive=positive)
+    if split != "test":
+        return cases
+    if not len(cases):
+        raise InputError(f"{cases.source} has no images to audit.")
     # Someone may have wrapped a Classifier, and it has still seen what it has seen.
     records = [module.record for module in model.modules() if isinstance(module, Classifier)]
-    known = [record for record in records if record is not None]
-    seen = np.any([np.zeros(len(cases), bool), *(record.covers(cases.rows) for record in known)], axis=0)
+    seen = np.any([np.zeros(len(cases), bool), *(record.covers(cases.rows) for record in records if record)], axis=0)
     if seen.all():
         raise InputError(f"The model was trained on all {len(cases)} images of {cases.source} that could be audited.")
     is_known = bool(records) and all(record and record.is_complete for record in records)
-    left_out = int(seen.sum()) if is_known else None
-    return replace(cases, rows=cases.rows[~seen].reset_index(drop=True), left_out=left_out)
+    return replace(cases.subset(~seen), left_out=int(seen.sum()) if is_known else None)
 
 
-def prepared_for_model(data: Dataset, model: Classifier, progress: Progress) -> Dataset:
-    """At the model's size and channels, with its classes numbered as it numbers them."""
-    if unknown := sorted(set(data.rows.label) - set(model.classes)):
+def in_common(each: list[Cases]) -> list[Cases]:
+    """The images that none of the models has learned from."""
+    shared = list(set.intersection(*(set(cases.rows.row) for cases in each)))
+    if not shared:
+        raise InputError(f"Every image of {each[0].source} was learned from by one of the models.")
+    return [
+        replace(
+            cases.subset(cases.rows.row.isin(shared).to_numpy()),
+            left_out=None if cases.left_out is None else cases.left_out + len(cases) - len(shared),
+        )
+        for cases in each
+    ]
+
+
+def set_validation_aside(each: list[Cases], declared: list[Cases], seed: int) -> tuple[list[Cases], list[Cases]]:
+    """The images to audit, and others to fit a threshold on: the data's own, or else some patients taken out."""
+    if len(declared[0]):
+        return each, declared
+    aside = draw_units(each[0].rows.assign(label=each[0].labels), _VALIDATION_SHARE, np.random.default_rng(seed))
+    return [cases.subset(~aside) for cases in each], [cases.subset(aside) for cases in each]
+
+
+def with_classes(data: Dataset, classes: Sequence[str]) -> Dataset:
+    """With its classes numbered as a model numbers them."""
+    if unknown := sorted(set(data.rows.label) - set(classes)):
         raise InputError(
             f"{data.name} has the class {', '.join(map(repr, unknown))}, "
-            f"but the model knows only {', '.join(map(repr, model.classes))}."
+            f"but the model knows only {', '.join(map(repr, classes))}."
         )
-    return replace(prepared_as(data, model.size, model.channels, progress), classes=model.classes)
+    return replace(data, classes=tuple(classes))
 
 
-def _from_dataset(data: Dataset, model: Classifier | None, progress: Progress) -> Cases:
-    if len(test := data.split("test")):
-        data = test
-    if not len(data):
-        raise InputError(f"{data.name} has no images to audit.")
-    if model:
-        data = prepared_for_model(data, model, progress)
+def _from_dataset(data: Dataset, selection: Selection) -> Cases:
+    if selection.groups is not None or isinstance(selection.by, Mapping):
+        raise InputError("A Dataset has its own patients and columns. Give `by` the columns' names.")
     rows = data.rows.assign(number=data.labels.numpy(), row=range(len(data)))
-    return Cases(data.name, rows, data.images, data.classes, data.positive)
+    subgroups = {_SUBGROUP + name: subgroups_of(name, data.column(name)) for name in selection.by}
+    return Cases(data.name, rows.assign(**subgroups), data.images, data.classes, data.positive)
 
 
-def _from_tensors(data: Sequence[Tensor]) -> Cases:
+def _from_tensors(data: Sequence[Tensor], selection: Selection) -> Cases:
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise InputError("The data must come from load_dataset, or be a pair of tensors (images, labels).")
     x, y = data
     require_images(x)
     if not len(x):
         raise InputError("There are no images to audit.")
-    pictures = tensor_digests(x)
-    rows = pd.DataFrame({"row": range(len(x)), "number": require_labels(y, len(x)).cpu().numpy(), "picture": pictures})
-    rows = rows.assign(image=rows.row.astype(str), original="", group="", unit=pd.factorize(rows.picture)[0])
+    if selection.by and not isinstance(selection.by, Mapping):
+        raise InputError("Tensors have no columns. Give `by` as {name: a value for each image}.")
+
+    def column(name: str, values: Sequence[Any]) -> "pd.Series[str]":
+        if len(values) != len(x):
+            raise InputError(f"There are {len(x)} images, but {len(values)} values of {name}.")
+        return pd.Series(values.tolist() if isinstance(values, Tensor) else list(values)).fillna("").astype(str)
+
+    rows = pd.DataFrame({"row": range(len(x)), "number": require_labels(y, len(x)).cpu().numpy()})
+    groups = "" if selection.groups is None else column("groups", selection.groups)
+    rows = rows.assign(image=rows.row.astype(str), original="", group=groups, picture=tensor_digests(x))
+    named = selection.by if isinstance(selection.by, Mapping) else {}
+    subgroups = {_SUBGROUP + name: subgroups_of(name, column(name, values)) for name, values in named.items()}
+    rows = rows.assign(unit=units(rows), **subgroups)
     return Cases("the given tensors", rows, lambda picked, device: x.detach()[picked.tolist()].to(device), None, None)

@@ -23,10 +23,14 @@ class Breaks(NamedTuple):
     """Whether a survival that `first` rests on came from an attack with no gradient."""
 
 
-def find_breaks(probe: Probe, grid: Tensor, margin: Tensor, slope: Tensor, batch_size: int) -> Breaks:
-    """`margin` is each image's clean margin, and `slope` its first-order fall for each unit of ε. All on the CPU."""
-    survived = torch.full((len(margin),), -1)
-    broken = torch.where(margin > 0, len(grid), 0)
+def find_breaks(
+    probe: Probe, grid: Tensor, margin: Tensor, slope: Tensor, batch_size: int, known: tuple[Tensor, Tensor]
+) -> Breaks:
+    """`margin` is each image's clean margin, and `slope` its first-order fall for each unit of ε. All on the CPU.
+
+    `known` is the bracket to start from: an index at which each image holds, or -1, and one at which it is broken.
+    """
+    survived, broken = (end.clone() for end in known)
     stalled = torch.zeros(len(margin), dtype=torch.bool)
     # With no usable slope there is no telling, so go up from the smallest ε.
     estimate = (margin / slope).double().nan_to_num(0, 0, 0)

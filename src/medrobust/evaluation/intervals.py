@@ -1,13 +1,12 @@
 """95% intervals for shares of images, widened where several images come from one patient."""
 
 from collections.abc import Sequence
-from statistics import NormalDist
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-_Z = NormalDist().inv_cdf(0.975)
+from scipy.special import stdtrit
 
 
 class Estimate(NamedTuple):
@@ -16,20 +15,32 @@ class Estimate(NamedTuple):
     high: float
 
 
+@cache
+def critical_value(patients: float) -> float:
+    """Student's t, since a spread that is estimated from few patients is itself unsure."""
+    return float(stdtrit(max(1, patients - 1), 0.975))
+
+
+def wilson(value: float, count: float, z: float) -> Estimate:
+    centre = (value + z**2 / (2 * count)) / (1 + z**2 / count)
+    reach = z * (value * (1 - value) / count + z**2 / (4 * count**2)) ** 0.5 / (1 + z**2 / count)
+    return Estimate(value, min(value, max(0.0, centre - reach)), max(value, min(1.0, centre + reach)))
+
+
 def share(hits: NDArray[Any], units: NDArray[Any]) -> Estimate:
     """Wilson's interval at the effective sample size: the images that would tell as much if all were independent."""
     if not len(hits):
         return Estimate(np.nan, np.nan, np.nan)
     value = float(hits.mean())
     _, unit, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    if len(sizes) == len(hits):
+        return wilson(value, len(hits), critical_value(np.inf))
     # With every image alike there is no spread to go by, so a patient's images count as one.
-    count = len(hits) ** 2 / float((sizes**2).sum())
+    count = patients = len(hits) ** 2 / float((sizes**2).sum())
     variance = float((np.bincount(unit, hits - value) ** 2).sum()) / len(hits) ** 2
     if variance > 0:
         count = min(len(hits), value * (1 - value) / variance)
-    centre = (value + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-    reach = _Z * (value * (1 - value) / count + _Z**2 / (4 * count**2)) ** 0.5 / (1 + _Z**2 / count)
-    return Estimate(value, min(value, max(0.0, centre - reach)), max(value, min(1.0, centre + reach)))
+    return wilson(value, count, critical_value(round(patients)))
 
 
 def mean_of(estimates: Sequence[Estimate]) -> Estimate:
@@ -38,3 +49,20 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
     value = float(values.mean())
     below, above = (float(np.linalg.norm(values - ends)) / len(values) for ends in (lows, highs))
     return Estimate(value, value - below, value + above)
+
+
+def paired_difference(first: NDArray[Any], second: NDArray[Any], strata: NDArray[Any], units: NDArray[Any]) -> Estimate:
+    """Of two shares of the same images, each a mean over the strata.
+
+    As Bonett and Price do, each stratum gets one more image that favours either side, so agreement is not certainty.
+    """
+    if not len(first):
+        return Estimate(np.nan, np.nan, np.nan)
+    change = first.astype(float) - second
+    _, stratum, counts = np.unique(strata, return_inverse=True, return_counts=True)
+    sums, unit = np.bincount(stratum, change), np.unique(units, return_inverse=True)[1]
+    value, shrunk, padded = float((sums / counts).mean()), sums / (counts + 2), len(counts) * (counts + 2)
+    influence = np.bincount(unit, (change - shrunk[stratum]) / padded[stratum])
+    variance = float((influence**2).sum() + ((2 + 2 * shrunk**2) / padded**2).sum())
+    reach, centre = critical_value(len(influence)) * variance**0.5, float(shrunk.mean())
+    return Estimate(value, max(-1.0, min(value, centre - reach)), min(1.0, max(value, centre + reach)))

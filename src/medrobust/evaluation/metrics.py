@@ -29,6 +29,24 @@ def metrics(
     return results
 
 
+def harms(flipped: NDArray[Any], diseased: NDArray[Any], units: NDArray[Any], classes: int) -> dict[str, Estimate]:
+    """Of the patients with the disease, and without it: the share with a correct image that the attack flipped."""
+
+    def among(rows: NDArray[Any]) -> Estimate:
+        patients, patient = np.unique(units[rows], return_inverse=True)
+        return share(np.bincount(patient, flipped[rows], len(patients)) > 0, patients)
+
+    # With more classes, a flipped image without the disease need not have been given it.
+    return {"hidden": among(diseased)} | ({"faked": among(~diseased)} if classes == 2 else {})
+
+
+def metric_names(classes: Sequence[str], positive: str | None) -> set[str]:
+    """Those that a standard audit gives."""
+    labels = np.arange(len(classes))
+    names = set(metrics(labels >= 0, labels, labels, classes, positive))
+    return names if positive is None else {*names, "auc", *harms(labels < 0, labels == 0, labels, len(classes))}
+
+
 def balanced_accuracy(correct: NDArray[Any], labels: NDArray[Any]) -> float:
     return float(np.mean([correct[labels == label].mean() for label in np.unique(labels)]))
 

@@ -10,8 +10,8 @@ import torch
 
 from medrobust.data.dataset import Dataset
 from medrobust.devices import describe_device
-from medrobust.evaluation.audit import AuditSettings
 from medrobust.evaluation.cases import Data
+from medrobust.evaluation.settings import AuditSettings
 from medrobust.version import __version__
 
 FORMAT_VERSION = 1
@@ -29,7 +29,7 @@ def describe_run(
         "versions": {"medrobust": __version__, "python": platform.python_version(), **libraries},
         "device": describe_device(device),
         "data": _describe_data(data),
-        "audit": asdict(settings),
+        "audit": asdict(settings) | {"standard": settings.is_standard},
     }
 
 

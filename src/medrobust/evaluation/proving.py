@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,12 +16,13 @@ from medrobust.bounds.reading import UnboundableError
 from medrobust.bounds.rub import Corners
 from medrobust.deadline import Deadline
 from medrobust.engine import Exact
-from medrobust.evaluation.cases import Cases
+from medrobust.evaluation.findings import Findings, Proofs, Witness
 from medrobust.models.margin import margin
 from medrobust.progress import Progress, duration
 from medrobust.threat import Threat
 
 _PILOT_IMAGES = 2
+_MOST_CHECKED = 8
 _HOPELESS = 10  # a bound this many clean margins below zero
 _SECONDS_OF_FIRST_SEARCH = 1.0
 _SECONDS_PER_BATCH = 0.5
@@ -43,77 +43,77 @@ class _Method(NamedTuple):
     """Roughly, for each image."""
 
 
-class Witness(NamedTuple):
-    row: int
-    eps: float
-    attacked: Tensor
-
-
-@dataclass
-class Proofs:
-    by: NDArray[Any]
-    """(images, ε): the method that proved each, or ""."""
-    breaks: NDArray[Any]
-    """The place of each image's smallest breaking ε, with what branching found counted in."""
-    notes: list[str] = field(default_factory=list)
-    """Why images stay open that more work might have settled."""
-
-    @property
-    def count(self) -> NDArray[Any]:
-        """At how many of the ε each image is proved: always the smallest ones."""
-        return np.asarray((self.by != "").sum(1))
-
-
 class Cascade:
     def __init__(
-        self, model: nn.Module, cases: Cases, grid: NDArray[Any], norm: str, breaks: NDArray[Any], like: Tensor
+        self, model: nn.Module, findings: Findings, norm: str, like: Tensor, budget: float, progress: Progress
     ) -> None:
         """`like` is a batch of images, of the model's device and type."""
-        self._model, self._cases, self._grid, self._norm, self._like = model, cases, grid, norm, like
-        self.proofs = Proofs(np.full((len(cases), len(grid)), "", "U9"), breaks.copy())
+        self._model, self._findings, self._grid, self._norm, self._like = model, findings, findings.grid, norm, like
+        self._budget, self._left, self._progress = budget, budget, progress
+        self._proofs = Proofs(np.full((len(findings.cases), len(self._grid)), "", "U9"))
+        self._finished, self._checked, self._has_given_up = set[str](), 0, not budget
+        if budget:
+            findings.proofs = self._proofs
+            try:
+                self._prover = Prover(model, like)
+            except UnboundableError as error:
+                self._give_up(str(error))
 
-    def run(self, margins: NDArray[Any], witnesses: list[Witness], budget: float, progress: Progress) -> Proofs:
-        try:
-            self._prover = prover = Prover(self._model, self._like)
-        except UnboundableError as error:
-            self.proofs.notes.append(str(error))
-            return self.proofs
-        self._deadline, seconds = Deadline(budget), prover.linear_seconds(self._like.device)
-        methods = self._methods(seconds, budget)
-        self._cross_check(witnesses[: max(1, int(budget / 50 / seconds))], methods)
+    def run(self, *, cheap_only: bool) -> None:
+        """Goes on from the last call. The cheap stages alone get at most half of the budget."""
+        if self._has_given_up:
+            return None
+        self._deadline = Deadline(allowed := max(1e-3, self._left / 2 if cheap_only else self._left))
+        seconds = self._prover.linear_seconds(self._like.device)
+        methods = self._methods(seconds)
+        fresh, self._checked = self._findings.witnesses[self._checked :][::-1], len(self._findings.witnesses)
+        self._cross_check(fresh[: min(_MOST_CHECKED, max(1, int(self._budget / 50 / seconds)))], methods)
         stages = {name: partial(self._bound, method.bound) for name, method in methods.items()}
-        reasons = {name: self._why_hopeless(stages[name], margins) for name in stages if name != "optimised"}
-        if all(reasons.values()):
-            self.proofs.notes.insert(0, list(reasons.values())[-1])
-            return self.proofs
+        reasons = {
+            name: self._why_hopeless(stages[name]) for name in stages if name not in {"optimised", *self._finished}
+        }
+        if not self._finished and all(reasons.values()):
+            return self._give_up(list(reasons.values())[-1])
 
-        batch = prover.batch_size(self._like.device)
+        batch = self._prover.batch_size(self._like.device)
         for name, stage in stages.items():
-            if name in ("linear", "optimised") or not reasons[name]:
-                size = np.clip(_SECONDS_PER_BATCH / (methods[name].seconds + 1e-9), 1, batch)
-                self._sweep(name, stage, int(size), progress)
-        limit, self._was_cut_short = _SECONDS_OF_FIRST_SEARCH, "linear" in stages
-        while self._was_cut_short and len(self._open_rows()) and not self._deadline.has_passed:
-            self._was_cut_short = False
-            self._sweep("branching", partial(self._branch, limit), 1, progress)
-            limit *= 4
-        if self._deadline.has_passed and len(self._open_rows()):
-            self.proofs.notes.append(
-                f"The budget of {duration(budget)} ran out with {len(self._open_rows())} images open; --budget sets it."
-            )
-        return self.proofs
+            if name not in self._finished and not (cheap_only and name in ("rub", "optimised")):
+                if name == "linear" or not reasons.get(name):
+                    self._sweep(
+                        name, stage, int(np.clip(_SECONDS_PER_BATCH / (methods[name].seconds + 1e-9), 1, batch))
+                    )
+                self._finished |= set() if self._deadline.has_passed else {name}
+        self._left -= allowed - max(0, self._deadline.left)
+        if not cheap_only:
+            self._finish(seconds, can_branch="linear" in stages)
+        return None
 
-    def _methods(self, seconds: float, budget: float) -> dict[str, _Method]:
+    def _finish(self, seconds: float, *, can_branch: bool) -> None:
+        limit, self._was_cut_short = _SECONDS_OF_FIRST_SEARCH, can_branch
+        while self._was_cut_short and len(self._findings.open_rows) and not self._deadline.has_passed:
+            self._was_cut_short = False
+            self._sweep("branching", partial(self._branch, limit), 1)
+            limit *= 4
+        if left := len(self._findings.open_rows):
+            if not can_branch:
+                self._proofs.notes.append(f"A linear bound would take about {duration(seconds)} for each image.")
+            if self._deadline.has_passed:
+                note = f"The budget of {duration(self._budget)} ran out with {left} images open; --budget sets it."
+                self._proofs.notes.append(note)
+
+    def _give_up(self, reason: str) -> None:
+        self._proofs.notes.append(reason)
+        self._has_given_up = True
+
+    def _methods(self, seconds: float) -> dict[str, _Method]:
         """Those that apply, cheapest first. `seconds` is the price of one linear bound."""
         prover = self._prover
         methods = {"interval": _Method(prover.interval, 0)}
         if prover.verifier is not None:
             methods["learned"] = _Method(prover.learned, 0)
         linear = partial(prover.linear, deadline=self._deadline)
-        if seconds < budget / 4:
+        if seconds < self._budget / 4:
             methods["linear"] = _Method(partial(linear, slopes="crown"), seconds)
-        elif len(self._open_rows()):
-            self.proofs.notes.append(f"A linear bound would take about {duration(seconds)} for each image.")
         if self._norm == "l1":
             with suppress(UnboundableError):
                 methods["rub"] = _Method(prover.rub, Corners(prover.graph).work * _SECONDS_PER_CORNER_UNIT)
@@ -121,17 +121,14 @@ class Cascade:
             methods["optimised"] = _Method(partial(linear, slopes="optimised"), 5 * seconds)
         return methods
 
-    def _open_rows(self) -> NDArray[Any]:
-        return np.flatnonzero(self.proofs.count < self.proofs.breaks)
-
-    def _sweep(self, name: str, stage: Stage, batch: int, progress: Progress) -> None:
+    def _sweep(self, name: str, stage: Stage, batch: int) -> None:
         """A proof at one ε holds at all smaller ones, so try each image's largest open ε, then bisect."""
         # In random order, so that a budget that runs out does not favour one class.
-        everyone, count = np.random.default_rng(0).permutation(self._open_rows()), self.proofs.count
-        with progress.task(f"Proving: {name}", len(everyone)) as task:
+        everyone, count = np.random.default_rng(0).permutation(self._findings.open_rows), self._proofs.count
+        with self._progress.task(f"Proving: {name}", len(everyone)) as task:
             for start in range(0, len(everyone), batch):
                 rows = everyone[start : start + batch]
-                failed = self.proofs.breaks[rows]
+                failed = self._findings.first_break[rows]
                 place, left = failed - 1, np.ones(len(rows), bool)
                 while left.any():
                     if self._deadline.has_passed:
@@ -139,19 +136,14 @@ class Cascade:
                     holds = np.zeros(len(rows), bool)
                     holds[left] = stage(rows[left], place[left]) > 0
                     for row, largest in zip(rows[holds], place[holds], strict=True):
-                        self.proofs.by[row, count[row] : largest + 1], count[row] = name, largest + 1
+                        self._proofs.by[row, count[row] : largest + 1], count[row] = name, largest + 1
                     failed = np.where(left & ~holds, place, failed)
                     place, left = (count[rows] + failed - 1) // 2, count[rows] < failed
                 task.advance(len(rows))
 
     def _batch(self, rows: NDArray[Any], eps: NDArray[Any]) -> tuple[Tensor, Tensor, Threat]:
-        device = self._like.device
-        y = torch.tensor(self._cases.rows.number.to_numpy()[rows], device=device)
-        return (
-            self._cases.images(rows, device).to(self._like.dtype),
-            y,
-            Threat(torch.tensor(eps, device=device), self._norm),
-        )
+        threat = Threat(torch.tensor(eps, device=self._like.device), self._norm)
+        return *self._findings.cases.batch(rows, self._like), threat
 
     def _bound(self, method: Callable[..., Tensor], rows: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
         return method(*self._batch(rows, self._grid[places])).cpu().numpy()
@@ -161,12 +153,12 @@ class Cascade:
         answer = self._prover.complete(*self._batch(rows, self._grid[places]), deadline)
         self._was_cut_short |= deadline.has_passed
         if answer.counterexample is not None:
-            self.proofs.breaks[rows] = places
+            self._findings.note_breaks("branching", rows, places)
         return np.array([answer.bound])
 
-    def _why_hopeless(self, stage: Stage, margins: NDArray[Any]) -> str:
+    def _why_hopeless(self, stage: Stage) -> str:
         """Empty if it is not. Judged on the easiest cases: the images with the widest margins, at the smallest ε."""
-        rows = self._open_rows()
+        rows, margins = self._findings.open_rows, self._findings.margins
         rows = rows[np.argsort(-margins[rows])[:_PILOT_IMAGES]]
         if not len(rows):
             return ""
@@ -182,7 +174,7 @@ class Cascade:
         """Bound some broken images. No bound may exceed the margin of the perturbation that broke the image."""
         if not witnesses:
             return
-        rows, eps, points = zip(*witnesses, strict=True)
+        rows, eps, points, _ = zip(*witnesses, strict=True)
         x, y, threat = self._batch(np.array(rows), np.array(eps))
         prover, attacked, deadline = self._prover, torch.stack(points), self._deadline.within(self._deadline.left / 10)
         found = [method.bound(x, y, threat) for name, method in methods.items() if name not in ("linear", "optimised")]

@@ -47,6 +47,15 @@ def write_model_file(path: Path, model: ModelFile) -> None:
         scratch.write_bytes(save(tensors, metadata))
 
 
+def is_model_file(path: Path) -> bool:
+    """Whether medrobust wrote it. A .safetensors file that cannot be opened counts, so that reading it says why."""
+    try:
+        with safe_open(path, "pt") as file:
+            return "medrobust" in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return path.suffix == ".safetensors"
+
+
 def read_model_file(path: Path) -> ModelFile:
     if not path.is_file():
         raise InputError(f"{path} {'is a folder, not a model file' if path.is_dir() else 'does not exist'}.")
@@ -58,7 +67,9 @@ def read_model_file(path: Path) -> ModelFile:
     except SafetensorError as error:
         raise InputError(f"{path} is cut short, or is not a .safetensors file ({error}).") from error
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{path} is a .safetensors file, but medrobust did not write it.") from error
+        raise InputError(
+            f"{path} is a .safetensors file, but medrobust did not write it. If it is a state dict, give --arch."
+        ) from error
     if is_newer:
         raise InputError(f"{path} was written by a newer medrobust. Upgrade to read it.")
     weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(_ATTACHMENT)}

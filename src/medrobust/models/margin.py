@@ -46,3 +46,14 @@ def lead_rows(y: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
 def cross_entropy(leads: Tensor) -> Tensor:
     """Each image's loss, (N,), from its leads or from lower bounds on them."""
     return torch.cat([torch.zeros_like(leads[..., :1]), -leads], -1).logsumexp(-1)
+
+
+def log_odds(output: Tensor, of: Tensor) -> Tensor:
+    """Of one class against all the others, (N,)."""
+    scores = class_scores(output)
+    return scores.gather(1, of[:, None]).squeeze(1) - scores.scatter(1, of[:, None], -torch.inf).logsumexp(1)
+
+
+def nearest_rivals(scores: Tensor, y: Tensor, most: int) -> Tensor:
+    """(N, at most `most`): the other classes, by falling score."""
+    return scores.scatter(1, y[:, None], -torch.inf).topk(min(most, scores.shape[1] - 1)).indices

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 
 @contextmanager
@@ -16,3 +18,20 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def preserved(model: nn.Module) -> Iterator[None]:
+    """Whatever the model changes in its own tensors and attributes while it runs is put back afterwards."""
+    tensors = [(t, t.detach().clone()) for t in (*model.parameters(), *model.buffers()) if not is_lazy(t)]
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    containers = [(v, v.copy()) for _, saved in attributes for v in saved.values() if isinstance(v, dict | list)]
+    try:
+        yield
+    finally:
+        for live, saved in [*attributes, *containers]:
+            live.clear()
+            live.update(saved) if isinstance(live, dict) else live.extend(saved)
+        for tensor, before in tensors:
+            if not torch.equal(tensor, before):
+                tensor.data = before

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from medrobust.data.decode import read_bytes
 from medrobust.errors import InputError
 
+warnings.filterwarnings("ignore", "Using a non-tuple sequence")  # how onnx2pytorch slices
+
 _TYPES = {"tensor(float)": (np.float32, torch.float32), "tensor(double)": (np.float64, torch.float64)}
 
 
@@ -67,13 +69,24 @@ class OnnxModel(nn.Module):
     def size(self) -> int:
         return self._image_shape()[1]
 
+    @property
+    def _is_channels_last(self) -> bool:
+        shape = self.input_shape
+        return len(shape) == 3 and shape[2] in (1, 3) and shape[0] == shape[1] > 3
+
     def _image_shape(self) -> tuple[int, ...]:
         shape = self.input_shape
+        if self._is_channels_last:
+            shape = (shape[2], *shape[:2])
         if len(shape) != 3 or shape[0] not in (1, 3) or shape[1] != shape[2]:
-            raise InputError(f"{self._path} must take square images as (N, 1 or 3, H, W), not {self._shape}.")
+            raise InputError(
+                f"{self._path} must take square images as (N, 1 or 3, H, W) or channels last, not {self._shape}."
+            )
         return shape
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._is_channels_last and x.shape[1:] == self._image_shape():
+            x = x.permute(0, 2, 3, 1)
         if self._takes_batches:
             return self.network(x).reshape(len(x), -1)  # type: ignore[no-any-return]
         return torch.cat([self.network(image.reshape(self._shape)).reshape(1, -1) for image in x.unbind()])

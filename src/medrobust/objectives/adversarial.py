@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from medrobust.attacks import Descent
+from medrobust.attacks.goals import mistake
 from medrobust.engine import Freezer
 from medrobust.objectives.base import Objective, unwrapped
 from medrobust.threat import Threat
@@ -34,7 +35,7 @@ class PGD(Objective):
 
     def perturb(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         with self._freezer.freeze(unwrapped(model), x, self.attack.passes) as frozen:
-            return self.attack.perturb(frozen, x.detach(), y, self.threat)
+            return self.attack.perturb(frozen, x.detach(), mistake(y), self.threat)
 
 
 class FGSM(PGD):

@@ -5,19 +5,20 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from medrobust.evaluation.audit import Example
+from medrobust.evaluation.findings import Example
 from medrobust.evaluation.results import Results
 from medrobust.progress import duration
-from medrobust.report import figures, smoothing
+from medrobust.report import clinical, figures, smoothing
 from medrobust.report.summary import METRIC_NAMES, Summary, grey_levels, listed
 
 _EXAMPLES_PER_MODEL = 2
+_MOST_CURVES = 3
 
 
 def render(results: Results) -> str:
     summary = Summary(results)
     attacks = list(results.run["audit"]["attacks"])
-    tests = ["worst", *attacks] if len(attacks) > 1 else attacks
+    tests = ["worst", *attacks] if 1 < len(attacks) <= _MOST_CURVES else ["worst"]
     environment = Environment(
         loader=PackageLoader("medrobust.report"),
         autoescape=True,
@@ -28,6 +29,7 @@ def render(results: Results) -> str:
     environment.filters.update(grey_levels=grey_levels, duration=duration, listed=listed)
     return environment.get_template("report.html").render(
         summary=summary,
+        clinical=clinical,
         run=results.run,
         metric_names=METRIC_NAMES,
         curves={test: figures.robustness_figure(summary, test) for test in tests},

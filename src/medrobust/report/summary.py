@@ -64,18 +64,24 @@ class Summary:
     def value(self, model: str, metric: str, eps: float, test: str = "worst") -> float:
         return float(self.curve(model, test, metric).value[eps])
 
+    def has(self, test: str, metric: str) -> bool:
+        return bool(((self._pooled.test == test) & (self._pooled.metric == metric)).any())
+
     def of(self, model: str) -> list[dict[str, Any]]:
         return [entry for entry in self.entries if entry["model"] == model]
 
     def collapses(self, model: str) -> int:
         return sum(entry["collapsed"] for entry in self.of(model))
 
+    def doubts(self, model: str) -> list[str]:
+        return list(dict.fromkeys(doubt for entry in self.of(model) for doubt in entry["doubts"]))
+
     def label(self, model: str) -> str:
-        return f"{model} (collapsed)" if self.collapses(model) else model
+        return model + (" (inconclusive)" if self.doubts(model) else " (collapsed)" if self.collapses(model) else "")
 
     def ranking(self) -> list[str]:
         """Most robust first. A method with a collapsed model is left out: one answer for all is hard to attack."""
-        sound = [model for model in self.models if not self.collapses(model)]
+        sound = [model for model in self.models if not self.collapses(model) and not self.doubts(model)]
         return sorted(sound, key=lambda model: -self.value(model, "balanced_accuracy", self.eps))
 
     @property
@@ -96,6 +102,12 @@ class Summary:
         if pd.isna(value):
             return "no cases"
         return f"{value:.1f} ± {spread:.1f}" if self.repeats > 1 else f"{value:.1f} ({low:.0f}–{high:.0f})"
+
+    def area(self, model: str, eps: float) -> str:
+        value, spread, low, high = self.curve(model, "worst", "auc").loc[eps].to_numpy()
+        if pd.isna(value):
+            return "no cases"
+        return f"{value:.3f} ± {spread:.3f}" if self.repeats > 1 else f"{value:.3f} ({low:.2f}–{high:.2f})"
 
     def headline_table(self) -> Table:
         others = ["sensitivity", "specificity"] if "sensitivity" in self.metrics else ["accuracy"]
@@ -154,16 +166,20 @@ class Summary:
         )
 
     def answers(self) -> list[str]:
+        if all(map(self.doubts, self.models)):
+            return ["The audit is inconclusive: it cannot stand behind the figures below, for the reasons that follow."]
         if len(self.models) == 1:
             return [self._describe(self.models[0], "The model")]
-        ranking, sentences = self.ranking(), []
-        if "nominal" in self.models and ranking[:1] != ["nominal"]:
+        ranking, sentences, kind = self.ranking(), [], "method" if self.run["kind"] == "study" else "model"
+        if self.run.get("multi_label"):
+            return [self._describe(label, f"For {label}, the model", "it") for label in ranking]
+        if "nominal" in self.models and ranking[:1] != ["nominal"] and not self.doubts("nominal"):
             sentences.append(self._describe("nominal", "The ordinary model, nominal,"))
         if not ranking:
-            return [*sentences, "Every method collapsed to one class, so none is ranked."]
+            return [*sentences, f"No {kind} is ranked, since each one collapsed to one class or is inconclusive."]
         if self.value(ranking[0], "balanced_accuracy", self.eps) <= 1 / len(self.run["classes"]):
-            sentences.append("Under attack, no method does better than giving every image the same answer.")
-        sentences.append(self._describe(ranking[0], f"The method that held up best, {ranking[0]},"))
+            sentences.append(f"Under attack, no {kind} does better than giving every image the same answer.")
+        sentences.append(self._describe(ranking[0], f"The {kind} that held up best, {ranking[0]},"))
         if rivals := [model for model in ranking[1:] if self._overlaps(ranking[0], model)]:
             sentences.append(f"Its lead over {listed(rivals)} is within the uncertainty of a test set of this size.")
         return sentences
@@ -203,22 +219,27 @@ class Summary:
             sentences.append(f"{first}: {text}" + (f" Likewise {listed(others)}." if others else ""))
         return sentences
 
+    def audit_notes(self) -> list[str]:
+        """What the audit's checks on itself noticed."""
+        several = len(self.models) > 1
+        return list(dict.fromkeys(f"{e['model']}: " * several + note for e in self.entries for note in e["notes"]))
+
     def cautions(self) -> list[str]:
         notes = ["These images are synthetic. The figures say nothing about real patients."] * self.run["data"][
             "synthetic"
         ]
         for model in self.models:
-            if count := self.collapses(model):
+            if (count := self.collapses(model)) and not self.doubts(model):
                 where = f" in {count} of {self.repeats} repeats" if self.repeats > 1 else ""
                 notes.append(
                     f"{model} collapsed{where}: it gives nearly every image the same class. "
                     "That is hard to attack but of no use, so it is not ranked."
                 )
-            if stalled := sum(entry["stalled"] for entry in self.of(model) if not entry["collapsed"]):
-                notes.append(
-                    f"Inconclusive: {model} gave the attacks no usable gradient on {stalled} images. "
-                    "They are not counted as surviving, so its attacked figures are not a measure of its robustness."
-                )
+        notes += [f"Inconclusive, for {model}: {doubt}" for model in self.models for doubt in self.doubts(model)]
+        if not self.run["audit"]["standard"]:
+            attacks = list(self.run["audit"]["attacks"])
+            what = "This is a quick audit, by PGD alone" if attacks == ["pgd"] else f"Only {listed(attacks)} ran"
+            notes.append(f"{what}. The standard attacks may break more images, so these figures may be too good.")
         left_out = [entry["left_out_as_trained_on"] for entry in self.entries]
         if None in left_out:
             notes.append(
@@ -231,7 +252,7 @@ class Summary:
             )
         return notes
 
-    def _describe(self, model: str, subject: str) -> str:
+    def _describe(self, model: str, subject: str, disease: str | None = None) -> str:
         def hundred(metric: str, eps: float) -> str:
             return _of_hundred(self.value(model, metric, eps))
 
@@ -242,12 +263,16 @@ class Summary:
                 f"equally. Under attack it is right on {hundred('balanced_accuracy', self.eps)}."
             )
         return (
-            f"{subject} finds {hundred('sensitivity', 0)} of 100 images with {self.run['positive']}, and is right on "
+            f"{subject} finds {hundred('sensitivity', 0)} of 100 images with {disease or self.run['positive']}, and is right on "
             f"{hundred('specificity', 0)} of 100 without. Under attack it finds {hundred('sensitivity', self.eps)}, "
             f"and is right on {hundred('specificity', self.eps)}."
         )
 
     def _overlaps(self, leader: str, other: str) -> bool:
-        rows = self.results.summary
+        is_paired = not self.results.comparisons.empty
+        rows = self.results.comparisons if is_paired else self.results.summary
         rows = rows[(rows.test == "worst") & (rows.metric == "balanced_accuracy") & (rows.eps == self.eps)]
+        if is_paired:
+            pair = rows[rows.model.isin([leader, other]) & rows.against.isin([leader, other])].iloc[0]
+            return bool(pair.ci_low <= 0 <= pair.ci_high)
         return bool(rows.ci_low[rows.model == leader].mean() <= rows.ci_high[rows.model == other].mean())

@@ -6,9 +6,11 @@ from dataclasses import replace
 import pandas as pd
 import torch
 
-from medrobust.evaluation.audit import AuditSettings, audit_model
-from medrobust.evaluation.cases import select_cases
+from medrobust.evaluation.audit import audit_model
+from medrobust.evaluation.cases import Selection, select_cases
 from medrobust.evaluation.results import Results, tabulate
+from medrobust.evaluation.settings import AuditSettings
+from medrobust.evaluation.subject import Subject
 from medrobust.models.file import weights_digest
 from medrobust.progress import Progress
 from medrobust.studies.plan import Entry
@@ -25,10 +27,10 @@ def run_study(
             title = f"{name}, repeat {repeat}" if several else name
             with progress.portion(whole, training_cost):
                 trained = job.run(folder, device, progress, title)
-            cases = select_cases(trained.model, job.splits.test, None, progress)
+            cases = select_cases(trained.model, job.splits.test, Selection(), progress)
             with progress.portion(whole, audit_cost):
                 seeded = replace(settings, seed=job.seed, smooth=job.objective().noise)
-                findings = audit_model(trained.model, cases, seeded, device, progress, f"Attacking {title}")
+                findings = audit_model(Subject.of(trained.model, cases, device), seeded, progress, f"Attacking {title}")
             facts = {
                 "weights_digest": weights_digest(trained.model.state_dict()),
                 "training": job.settings,
@@ -48,7 +50,7 @@ def run_study(
 def _costs(entry: Entry, settings: AuditSettings) -> tuple[float, float]:
     """Of training and of the audit, in forward passes over one image. They weigh the time estimate."""
     job = entry.job
-    attacks = sum(settings.attack(name).passes for name in settings.attacks)
+    attacks = sum(map(settings.passes, settings.attacks))
     # A pass that learns costs about half as much again as a frozen one.
     step = job.objective().passes + job.objective().traits.passes / 2
-    return job.recipe.steps * job.recipe.batch_size * step, 2 * len(job.splits.test) * attacks
+    return job.recipe.steps * job.recipe.batch_size * step, len(job.splits.test) * attacks

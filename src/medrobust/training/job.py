@@ -16,7 +16,7 @@ from medrobust.data.splits import Splits, make_splits
 from medrobust.devices import autotuned, seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError, require_choice
-from medrobust.evaluation.cases import prepared_for_model
+from medrobust.evaluation.cases import with_classes
 from medrobust.models.classifier import Classifier
 from medrobust.models.file import weights_digest
 from medrobust.models.record import Record
@@ -201,7 +201,10 @@ def prepared_for(preset: str, method: str, data: Dataset, start: Classifier | No
     if start is not None:
         if data.size_was_chosen and data.size != start.size:
             raise InputError(f"The model to start from takes {start.size} px, so the size cannot be {data.size}.")
-        return replace(prepared_for_model(data, start, progress), positive=start.positive)
+        return replace(
+            with_classes(prepared_as(data, start.size, start.channels, progress), start.classes),
+            positive=start.positive,
+        )
     size = data.size if data.size_was_chosen else default_size(preset, method, data.size)
     return prepared_as(data, size, 3 if preset == "thesis" else data.channels, progress)
 

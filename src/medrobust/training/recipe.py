@@ -90,5 +90,7 @@ def make_recipe(preset: str, train: Dataset, choices: Choices, method: type[Obje
     # Skin and fundus photographs have no way up. Grey scans do.
     augment = chosen.get("augment", "turns" if train.store.has_colour else "none" if thesis else "shifts")
     require_choice("augmentation", augment, AUGMENTATIONS)
-    of_bounds = {name: chosen.get(name) for name in ("bound_weight", "temper") if issubclass(method, Bounded)}
+    of_bounds: dict[str, Any] = {
+        name: chosen.get(name) for name in ("bound_weight", "temper") if issubclass(method, Bounded)
+    }
     return Recipe(preset, arch, pretrained, epochs, batch_size, steps_per_epoch, rate, augment, **of_bounds)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medrobust.attacks import Descent
+from medrobust.attacks.goals import mistake
 from medrobust.data.batches import balanced_order
 from medrobust.data.dataset import Dataset
 from medrobust.devices import seeded
@@ -82,7 +83,7 @@ class Validator:
         if self._objective.trial != "attacked":
             self._objective.threat = self._threat
             return self._objective.survives(model, x, y)
-        attempt = _ATTACK.search(net, x, x, y, self._threat, stop_early=True)
+        attempt = _ATTACK.search(net, x, x, mistake(y), self._threat, stop_early=True)
         survived = attempt.least_margin > 0
         if survived.any():
             survived[survived.clone()] = margin(net(attempt.points[survived]), y[survived]) > 0

@@ -1,0 +1,96 @@
+"""What the attacks within a ball share: their form, and the book-keeping of images that finish at different times."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from medrobust.attacks.goals import Goal
+from medrobust.engine import Frozen
+from medrobust.threat import Threat
+
+
+class Attempt(NamedTuple):
+    """Where a search ended, before anyone has judged it."""
+
+    points: Tensor
+    first_margin: Tensor
+    least_margin: Tensor
+    stalled: Tensor
+    """No gradient was usable, so the search says nothing about this image."""
+    unfinished: Tensor
+    """The margin was still falling fast enough to reach zero."""
+
+
+class Search(Protocol):
+    @property
+    def passes(self) -> int:
+        """The usual cost for one image, in forward passes."""
+
+    def start(self, x: Tensor, threat: Threat) -> Tensor: ...
+
+    def search(self, net: Frozen, start: Tensor, x: Tensor, goal: Goal, threat: Threat, *, stop_early: bool) -> Attempt:
+        """`stop_early` leaves an image once the goal is met, or once it is far out of reach."""
+
+
+class Hunt:
+    """The images still under attack, each with its best point so far."""
+
+    def __init__(self, x: Tensor, goal: Goal, threat: Threat, clean_margin: Tensor) -> None:
+        self.x, self.goal, self.threat, self.clean = x, goal, threat.for_each(x), clean_margin
+        self.best, self.least = x.clone(), torch.full_like(clean_margin, torch.inf)
+        self.stalled = torch.ones(len(x), dtype=torch.bool, device=x.device)
+        self.unfinished = ~self.stalled
+        self._rows = torch.arange(len(x), device=x.device)
+        self._attempt = Attempt(x.clone(), clean_margin, self.least.clone(), self.stalled.clone(), ~self.stalled)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def note(self, points: Tensor, margin: Tensor) -> Tensor:
+        """Returns where these are the best so far."""
+        better = margin < self.least
+        rows = better.nonzero().squeeze(1)
+        self.best[rows], self.least[rows] = points[rows], margin[rows]
+        return better
+
+    def descent(self, net: Frozen, points: Tensor) -> tuple[Tensor, Tensor]:
+        margin, gradient = self.goal.descent(net, points)
+        if self.stalled.any():
+            self.stalled &= ~is_usable(gradient)
+        return margin, gradient.nan_to_num_(0, 0, 0)
+
+    def is_open(self, reach: float | None = None) -> Tensor:
+        """Not yet met and, with `reach`, no further off than that many times the fall achieved so far."""
+        is_open = self.least > 0
+        return is_open if reach is None else is_open & (self.least <= reach * (self.clean - self.least))
+
+    def keep(self, wanted: Tensor, *tensors: Tensor) -> list[Tensor]:
+        """Go on with these images alone. Returns their rows of `tensors`."""
+        if wanted.all():
+            return list(tensors)
+        self._store(~wanted)
+        rows = wanted.nonzero().squeeze(1)
+        self.goal, self.threat = self.goal.select(rows), self.threat.with_eps(torch.as_tensor(self.threat.eps)[rows])
+        for name in ("x", "clean", "best", "least", "stalled", "unfinished", "_rows"):
+            setattr(self, name, getattr(self, name)[rows])
+        return [tensor[rows] for tensor in tensors]
+
+    def attempt(self) -> Attempt:
+        self._store(slice(None))
+        return self._attempt
+
+    def _store(self, which: Tensor | slice) -> None:
+        rows, (points, _, least, stalled, unfinished) = self._rows[which], self._attempt
+        points[rows], least[rows] = self.best[which], self.least[which]
+        stalled[rows], unfinished[rows] = self.stalled[which], self.unfinished[which]
+
+
+def is_usable(gradient: Tensor) -> Tensor:
+    size = gradient.flatten(1).abs().amax(1)
+    return size.isfinite() & (size > 0)
+
+
+def room_for(x: Tensor) -> int:
+    """How many such images fit a batch. A batch of a few small ones costs little less than a fuller one."""
+    return max(len(x), (2**22 if x.is_cuda else 2**16) // x[0].numel())

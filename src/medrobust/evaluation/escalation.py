@@ -1,0 +1,130 @@
+"""The audit's checks on its own attacks, and the harder attacks that follow when one fails."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from medrobust.attacks.auto_pgd import AutoPGD
+from medrobust.attacks.descent import Descent
+from medrobust.attacks.goals import mistake
+from medrobust.attacks.judging import Victim, run_attack, run_minimiser
+from medrobust.attacks.minimal import MinimumNorm
+from medrobust.attacks.random_search import Noise, Square
+from medrobust.attacks.searching import Search
+from medrobust.attacks.unmasking import Averaged, Unmasked
+from medrobust.engine import Frozen
+from medrobust.evaluation.attacking import Attacker
+from medrobust.evaluation.metrics import has_collapsed
+from medrobust.threat import Threat
+
+TITLE = "escalated"
+_SAMPLE = 16
+_BLIND = ("square", "universal", "transfer")
+# A working gradient attack loses to a blind one on hardly any image, and by little.
+_MOST_LOSSES = 0.25
+_CLEAR_LOSS = 0.1
+_MOST_UNFINISHED = 0.005
+
+
+@dataclass
+class Escalation:
+    attacker: Attacker
+    logits: nn.Module
+
+    def run(self, *, is_masked: bool) -> None:
+        attacker, findings = self.attacker, self.attacker.findings
+        if is_masked and "apgd" not in findings.breaks:  # a few steps are not enough on a gradient that is made up
+            attacker.bracket(TITLE, AutoPGD(), findings.open_rows)
+        own = [stalls for title, stalls in findings.stalls.items() if title not in _BLIND and ":" not in title]
+        stalled = np.all(own, 0) if own else findings.stalls.get("transfer", np.zeros(len(findings.cases), bool))
+        if "apgd" in findings.stalls:
+            stalled = findings.stalls["apgd"]
+        unfinished, open_rows = attacker.unfinished.copy(), findings.open_rows
+        if not len(open_rows):
+            return
+        sample = open_rows[torch.randperm(len(open_rows)).numpy()[:_SAMPLE]]
+        symptom = (self._square_won() or self._symptom(sample, [attacker.victim.fast])) if own else ""
+        if symptom:
+            findings.notes.append(f"{symptom} So every survivor was attacked harder.")
+        elif stalled[open_rows].any():
+            findings.notes.append(f"{stalled[open_rows].sum()} images gave no gradient, and were attacked harder.")
+        views = self._attack_harder(np.full_like(stalled, bool(symptom)) | stalled)
+        if len(left := np.intersect1d(sample, findings.open_rows)) and symptom and self._symptom(left, views):
+            findings.unsure[findings.unsure == ""] = "inconclusive"
+            findings.doubts.append(f"{symptom} That still holds for the harder attacks, so the gradients mislead.")
+        self._converge(unfinished)
+
+    def _attack_harder(self, suspect: NDArray[Any]) -> list[Frozen]:
+        attacker, findings = self.attacker, self.attacker.findings
+        ball, unmasked = Threat(1.0, attacker.settings.norm), Unmasked(self.logits)
+        per_pixel = float(findings.grid[-1] / ball.size(torch.ones_like(attacker.like[:1])))
+        views: list[Frozen] = [unmasked, Averaged(unmasked, 4, per_pixel / 2)]
+        if not suspect[findings.open_rows].any():
+            return views
+
+        def rows() -> NDArray[Any]:
+            return np.intersect1d(findings.open_rows, np.flatnonzero(suspect))
+
+        stalled = suspect.copy()
+        for view in views:
+            attacker.bracket(TITLE, AutoPGD(is_thorough=view is unmasked), rows(), view=view)
+            stalled &= findings.stalls[TITLE]
+        attacker.bracket(TITLE, Square(patience=4 if attacker.settings.is_standard else 1), rows())
+        findings.unsure[stalled] = "no gradient"
+        return views
+
+    def _converge(self, unfinished: NDArray[Any]) -> None:
+        attacker, findings = self.attacker, self.attacker.findings
+        if not len(rows := findings.open_rows[unfinished[findings.open_rows]]):
+            return
+        attacker.bracket(TITLE, AutoPGD(400), rows, view=attacker.victim.careful)
+        left = np.intersect1d(rows[attacker.unfinished[rows]], findings.open_rows)
+        findings.unsure[left] = "no convergence"
+        if len(left) > max(1, _MOST_UNFINISHED * len(findings.cases)):
+            findings.doubts.append(f"On {len(left)} images the attack was still gaining after 400 steps.")
+
+    def _square_won(self) -> str:
+        breaks = self.attacker.findings.breaks
+        if not self.attacker.settings.is_standard:
+            return ""
+        won, tried = int((breaks["square"] < breaks["apgd"]).sum()), int((breaks["apgd"] > 0).sum())
+        return f"Square, which uses no gradient, broke {won} images that APGD did not." * (won > max(1, 0.005 * tried))
+
+    def _symptom(self, rows: NDArray[Any], views: list[Frozen]) -> str:
+        """What shows, on these survivors, that none of the views has a gradient worth following."""
+        attacker = self.attacker
+        (x, y), threat = attacker.batch(rows), attacker.threat(attacker.findings.first_break[rows] - 1)
+        exact, goal = attacker.victim.exact, mistake(y)
+
+        def reached(attack: Search, views: list[Frozen], threat: Threat) -> Tensor:
+            victims = (Victim(exact, view, attacker.victim.careful) for view in views)
+            outcomes = (run_attack(attack, victim, x, goal, threat, stop_early=True) for victim in victims)
+            return torch.stack([outcome.margin.nan_to_num(0).clamp(min=0) for outcome in outcomes]).amin(0)
+
+        clean, descent = goal.margin(exact(x)), reached(Descent(10, random_start=True), views, threat)
+        blind: dict[str, Search] = {"Plain noise": Noise(), "Square, which uses no gradient,": Square(60)}
+        for name, attack in blind.items():
+            margin = reached(attack, [exact], threat)
+            # Falls too small to matter are only rounding.
+            is_loss = descent - margin > (_CLEAR_LOSS * (clean - margin)).maximum(1e-3 * clean)
+            if is_loss.sum() > _MOST_LOSSES * len(rows):
+                return (
+                    f"{name} did better than the gradient attack on {int(is_loss.sum())} of {len(rows)} images tried."
+                )
+        predictions = attacker.findings.predictions
+        if len(set(predictions)) == 1 or has_collapsed(predictions, attacker.findings.cases.labels):
+            return ""  # there may be no other answer to find
+        unbroken = torch.tensor(np.isinf(attacker.findings.distance[rows]), device=x.device)
+        for view in views:
+            if unbroken.sum() > len(rows) / 2:  # this attack widens its ball until it holds every image there is
+                unbroken &= ~run_minimiser(MinimumNorm(20), Victim(exact, view, view), x, goal, threat.norm).broken
+        if unbroken.sum() > len(rows) / 2:
+            unbroken &= reached(AutoPGD(30, True), views, threat.with_eps(threat.size(torch.ones_like(x)) / 2)) > 0
+        held = int(unbroken.sum())
+        return f"{held} of {len(rows)} images survived an ε large enough to turn any image grey." * (
+            held > len(rows) / 2
+        )

@@ -1,0 +1,38 @@
+"""Moving every image's score as far the wrong way as it will go, for the AUC under attack."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from medrobust.attacks.descent import Descent
+from medrobust.attacks.goals import odds
+from medrobust.evaluation.attacking import Attacker
+from medrobust.threat import Threat
+
+_STEPS_IN_ALL = 20
+_LEAST_STEPS = 3
+
+
+def attacked_odds(attacker: Attacker, positive: int) -> NDArray[Any]:
+    """(images, ε). The other attacks stop at the threshold, which would leave the ranking nearly as it was."""
+    findings, victim = attacker.findings, attacker.victim
+    assert findings.odds is not None
+    sign = np.where(findings.cases.labels == positive, 1.0, -1.0)[:, None]
+    leads = np.tile(sign * findings.odds[:, None], len(findings.grid))
+    descent = Descent(max(_LEAST_STEPS, _STEPS_IN_ALL // len(findings.grid)), random_start=True)
+    for rows in attacker.batches(np.arange(len(leads))):
+        x, y = attacker.batch(rows)
+        goal, point, before = odds(torch.full_like(y, positive), y != positive), x, findings.grid[0]
+        for place, eps in enumerate(findings.grid):
+            # The worst direction changes little with ε, so each search starts from the last one's, lengthened.
+            threat = Threat(float(eps), attacker.settings.norm)
+            start = threat.project(x.lerp(point, float(eps / before)), x)
+            attempt = descent.search(victim.fast, start, x, goal, threat, stop_early=False)
+            point, before = threat.confine(attempt.points, x), eps
+            leads[rows, place] = np.minimum(leads[rows, place], goal.margin(victim.exact(point)).cpu().numpy())
+    if len(findings.cases.classes or ()) == 2:
+        broken = np.arange(len(findings.grid)) >= findings.first_break[:, None]
+        leads = np.where(broken, np.minimum(leads, 0), leads)
+    return np.asarray(sign * np.minimum.accumulate(leads, 1))

@@ -1,0 +1,103 @@
+"""A user's model made ready for an audit: on the device, with its output understood and its threshold set."""
+
+import copy
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medrobust.engine import Exact
+from medrobust.errors import InputError
+from medrobust.evaluation.cases import Cases
+from medrobust.models.classifier import Classifier
+from medrobust.models.margin import class_scores, log_odds
+from medrobust.models.modes import preserved
+from medrobust.models.outputs import Scored, read_outputs
+from medrobust.models.preprocessing import Preprocessed
+
+_BATCH_PIXELS = {"cpu": 16 * 224**2, "cuda": 128 * 224**2}
+
+
+@dataclass(frozen=True)
+class Subject:
+    scored: Scored
+    cases: Cases
+    like: Tensor
+    """A batch of images, of the model's device and type."""
+    threshold: float | None = None
+    """On the positive class's probability. None means that the highest score decides."""
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, cases: Cases, device: torch.device, outputs: str = "auto", label: int | None = None
+    ) -> "Subject":
+        """`label` picks one output of a multi-label model."""
+        if any(tensor.device != device for tensor in [*model.parameters(), *model.buffers()]):
+            model = copy.deepcopy(model).to(device)
+        dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+        if dtype not in (torch.float32, torch.float64):
+            raise InputError(f"The model is in {dtype}, which rounds a small perturbation away. Audit model.float().")
+        with torch.inference_mode(False), preserved(model):
+            like = (
+                cases.images(np.linspace(0, len(cases) - 1, min(16, len(cases)), dtype=int), device).to(dtype).clone()
+            )
+            try:
+                scored = read_outputs(model, like, outputs, strict=True)
+            except RuntimeError as error:
+                raise InputError(f"The model fails on images of shape {tuple(like.shape[1:])}: {error}") from error
+        if label is not None:
+            if not 0 <= label < scored.width:
+                raise InputError(f"The model has {scored.width} outputs, counted from 0, so none is number {label}.")
+            scored = replace(scored, label=label)
+        own = model.threshold if isinstance(model, Classifier) and model.threshold != 0.5 else None
+        return cls(scored, cases.named(scored.classes), like[:2], own)
+
+    @property
+    def is_ours(self) -> bool:
+        return isinstance(self.scored.model, Classifier)
+
+    @property
+    def states_preprocessing(self) -> bool:
+        return any(isinstance(module, Classifier | Preprocessed) for module in self.scored.model.modules())
+
+    @property
+    def batch_size(self) -> int:
+        return int(np.clip(_BATCH_PIXELS[self.like.device.type] // self.like[0, 0].numel(), 1, 256))
+
+    def scores(self, cases: Cases, batch_size: int | None = None) -> Tensor:
+        exact, size = Exact(self.scored.judge), batch_size or self.batch_size
+        batches = (cases.batch(slice(start, start + size), self.like)[0] for start in range(0, len(cases), size))
+        return torch.cat([class_scores(exact(x)).cpu() for x in batches])
+
+    def at_threshold(self, threshold: float) -> "Subject":
+        if not 0 < threshold < 1:
+            raise InputError(f"A threshold is a probability, between 0 and 1, not {threshold}.")
+        return self._at_odds(math.log(threshold / (1 - threshold)))
+
+    def at_sensitivity(self, target: float, validation: Cases) -> "Subject":
+        """At the strictest threshold that finds this share of the validation images with the disease."""
+        if not 0 < target <= 1:
+            raise InputError(f"A target sensitivity is a share, above 0 and at most 1, not {target}.")
+        even, positive = self._at_odds(0), self._positive()
+        with preserved(self.scored.model):
+            scores = even.scores(validation)
+        odds = log_odds(scores, torch.full((len(scores),), even._positive())).double().numpy()
+        if not len(ill := np.sort(odds[validation.labels == positive])[::-1]) or not np.isfinite(odds).all():
+            raise InputError(
+                f"No threshold can be fitted: it needs finite scores on validation images of {self.cases.positive}."
+            )
+        last = ill[math.ceil(target * len(ill) - 1e-9) - 1]
+        # Just under that image's score, since a tie is wrong.
+        return self._at_odds(float(last - 1e-4 * max(1, abs(last))))
+
+    def _at_odds(self, odds: float) -> "Subject":
+        cases = self.cases if self.scored.classes == 2 else self.cases.against_the_rest()
+        probability = float(torch.tensor(odds, dtype=torch.float64).sigmoid())
+        return Subject(self.scored.deciding_at(self._positive(), odds), cases, self.like, probability)
+
+    def _positive(self) -> int:
+        if self.cases.positive_number is None:
+            raise InputError("A threshold applies to the positive class. Name it with --positive.")
+        return self.cases.positive_number
