@@ -11,7 +11,7 @@ from medrobust.version import __version__
 
 if TYPE_CHECKING:
     from medrobust import attacks, bounds, objectives
-    from medrobust.api import Result, audit, demo, load_dataset, load_model, predict, study, train, verify
+    from medrobust.api import Result, audit, check, demo, load_dataset, load_model, predict, study, train, verify
     from medrobust.data.dataset import Dataset
     from medrobust.data.decode import read_image
     from medrobust.models.classifier import Classifier
@@ -29,6 +29,7 @@ __all__ = [
     "attacks",
     "audit",
     "bounds",
+    "check",
     "demo",
     "load_dataset",
     "load_model",

@@ -12,11 +12,11 @@ from torch import nn
 from medrobust.bounds.verifying import Verdict, verify_property
 from medrobust.data import loading
 from medrobust.data.dataset import Dataset
+from medrobust.data.options import SourceOptions, Window
 from medrobust.data.phantoms import write_phantoms
-from medrobust.data.source import TableOptions
 from medrobust.deadline import Deadline
 from medrobust.devices import choose_device
-from medrobust.errors import InputError
+from medrobust.errors import InputError, require_choice
 from medrobust.evaluation.cases import Data, Selection
 from medrobust.evaluation.provenance import describe_run
 from medrobust.evaluation.request import Reading, Request
@@ -28,11 +28,13 @@ from medrobust.models.onnx_model import OnnxModel
 from medrobust.models.prediction import predict_files
 from medrobust.models.state_dicts import load_weights
 from medrobust.progress import Progress
+from medrobust.report.contact_sheet import write_contact_sheet
+from medrobust.report.inventory import inventory
 from medrobust.studies.plan import THESIS_LARGEST_EPS, THESIS_METHODS, THESIS_REPEATS, eps_grid, plan_study
 from medrobust.studies.run import run_study
 from medrobust.threat import Threat, parse_eps
 from medrobust.training.job import Job, default_size, prepared_for
-from medrobust.training.recipe import THESIS_EPS, Choices
+from medrobust.training.recipe import PRESETS, THESIS_EPS, Choices
 
 Eps = float | str
 Device = str | torch.device | None
@@ -58,16 +60,42 @@ def load_dataset(
     image_column: str | None = None,
     label_column: str | None = None,
     group_column: str | None = None,
+    sheet: str | None = None,
+    where: str | Sequence[str] | None = None,
+    map: str | Sequence[str] | Mapping[Any, str] | None = None,
+    uncertain: str | None = None,
+    window: str | Sequence[float] | None = None,
+    dataset: str | None = None,
+    preset: str = "default",
+    skip_bad: bool = False,
     progress: bool | None = None,
+    warn: bool = True,
 ) -> Dataset:
-    """Open a .npz file, a folder of class folders, or a label table. Images are decoded once, into a cache.
+    """Open class folders, a label table, a .npz file or a MedMNIST set by name. Images are decoded once, into a cache.
 
-    `size` defaults to a .npz file's own, and otherwise to 224. `positive` names the disease.
+    `size` defaults to a .npz file's own, and otherwise to 224. `positive` names the disease. docs/data.md has the rest.
     """
-    options = TableOptions(images, image_column, label_column, group_column)
+    require_choice("preset", preset, PRESETS)
+    rules = [f"{raw}={name}" for raw, name in map.items()] if isinstance(map, Mapping) else _each(map)
+    columns = image_column, label_column, group_column
+    options = SourceOptions(images, *columns, sheet, _each(where), tuple(rules), uncertain, dataset, preset == "thesis")
     return loading.load(
-        Path(path), options, size=size, channels=channels, positive=_name(positive), progress=Progress(progress)
+        Path(path),
+        options,
+        size=size,
+        channels=channels,
+        window=None if window is None else Window.read(window),
+        positive=_name(positive),
+        skip_bad=skip_bad,
+        progress=Progress(progress, warns=warn),
     )
+
+
+def check(data: Dataset, out: str | Path | None = None) -> dict[str, Any]:
+    """The counts, groups, splits and problems of a data set. With `out`, it draws contact-sheet.png there."""
+    if out is not None:
+        write_contact_sheet(_require_dataset(data), Path(out) / "contact-sheet.png")
+    return inventory(_require_dataset(data))
 
 
 def train(
@@ -136,7 +164,7 @@ def audit(
     used if it has one, or a pair of tensors (images, labels). docs/auditing.md explains the options.
     """
     started, reporter, where = time.perf_counter(), Progress(progress), choose_device(device)
-    requirements = [Requirement.read(text) for text in ([require] if isinstance(require, str) else require)]
+    requirements = [Requirement.read(text) for text in _each(require)]
     grid = [*_eps_list(eps), *(requirement.eps for requirement in requirements)]
     chosen = chosen_attacks(None if attacks is None else _names(attacks), quick=quick)
     settings = AuditSettings(
@@ -273,6 +301,10 @@ def _eps_list(eps: Eps | Iterable[Eps]) -> list[float]:
 
 def _names(names: str | Iterable[str]) -> list[str]:
     return [text for name in (names.split(",") if isinstance(names, str) else names) if (text := str(name).strip())]
+
+
+def _each(texts: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (texts,) if isinstance(texts, str) else tuple(texts or ())
 
 
 def _name(label: str | int | None) -> str | None:

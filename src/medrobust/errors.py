@@ -18,9 +18,9 @@ def require_positive(**settings: float | None) -> None:
             raise InputError(f"The {name.replace('_', ' ')} must be above zero, not {value}.")
 
 
-def listing(heading: str, problems: Sequence[str], most: int = 20) -> str:
+def listing(heading: str, problems: Sequence[str], most: int = 200) -> str:
     """One message for many problems, so that they can all be fixed in one go."""
     lines = [heading, *(f"  {problem}" for problem in problems[:most])]
     if len(problems) > most:
-        lines.append(f"  ... and {len(problems) - most} more")
+        lines.append(f"  ... and {len(problems) - most} more; medrobust check lists them all")
     return "\n".join(lines)

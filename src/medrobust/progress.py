@@ -37,7 +37,8 @@ class Task:
 class Progress:
     """Writes to standard error. `show=None` shows progress only on a terminal or in a notebook."""
 
-    def __init__(self, show: bool | None = None) -> None:
+    def __init__(self, show: bool | None = None, *, warns: bool = True) -> None:
+        self._warns = warns
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
         self._is_live = self._console.is_terminal or self._console.is_jupyter
         self._show = self._is_live if show is None else show
@@ -53,7 +54,8 @@ class Progress:
         self.say(text if self._is_live else f"{text}  {task.remaining}".rstrip(), "dim")
 
     def warn(self, text: str) -> None:
-        self.say(f"Warning: {text}", "yellow")
+        if self._warns:
+            self.say(f"Warning: {text}", "yellow")
 
     @contextmanager
     def portion(self, whole: Task, amount: float) -> Iterator[None]:

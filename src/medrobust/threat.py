@@ -121,7 +121,7 @@ class Threat:
         return (x + delta).clamp_(0, 1)
 
     def fill(self, point: Tensor, x: Tensor, pattern: Tensor) -> Tensor:
-        """Add as much of `pattern` as the ball has room for. `point` must equal `x` wherever the pattern is not zero."""
+        """Add as much of `pattern` as the ball has room for. `point` must equal `x` wherever that is not zero."""
         room = self._radius(x)
         if not self.is_box:
             order, used = ORDERS[self.norm], per_image(self.size(point - x), x)

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -136,3 +137,16 @@ def test_a_keras_style_onnx_file_with_a_sigmoid(run, trained, phantoms, phantoms
     assert run("audit", path, phantoms_path, *options, "--out", tmp_path)[0] == 0
     expected = mr.audit(trained, phantoms, 0.01, quick=True, budget=0).images.verdict
     assert pd.read_csv(tmp_path / "images.csv").verdict.tolist() == expected.tolist()
+
+
+def test_check_lists_every_problem_and_draws_the_rest(run, table, tmp_path):
+    for number in (0, 1):
+        (tmp_path / f"{number}.png").write_bytes(b"<html>")
+    command = "check", *table, "--size", 16, "--out", tmp_path / ".check"
+    code, out, err = run(*command, "--json")
+    found = json.loads(out)
+    assert (code, found["classes"], found["groups"], found["splits"]) == (2, {"nodule": 59, "normal": 59}, 40, {})
+    assert all(f"{number}.png: not a PNG" in err for number in (0, 1))
+    code, out, _ = run(*command, "--skip-bad")
+    assert (code, "nodule (positive)" in out) == (0, True)
+    assert Image.open(tmp_path / ".check" / "contact-sheet.png").width > 1000

@@ -1,4 +1,6 @@
 import csv
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -47,15 +49,53 @@ def test_unreadable_files_are_refused_by_name(tmp_path, content, cause):
 def test_no_sample_image_is_misread(shared):
     folder, read = shared / "inputs" / "images", 0
     for case in csv.DictReader((folder / "cases.csv").read_text(encoding="utf-8").splitlines()):
-        is_dicom = case["file"].endswith(".dcm") or "." not in case["file"]
         try:
             image = mr.read_image(folder / case["file"])
         except mr.InputError as error:
             assert case["file"] in str(error)
-            assert case["expected"] != "same-as-reference" or is_dicom, error
+            assert case["expected"] != "same-as-reference", error
             continue
         assert case["expected"] != "refusal", case["file"]
         difference = 255 * (image - mr.read_image(folder / case["reference"])).abs()
         assert difference.mean() <= float(case["tolerance"]), case["file"]
         read += 1
-    assert read >= 17
+    assert read >= 30
+
+
+def png(width, height, depth, colour, rows):
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def test_sixteen_bit_colour_keeps_its_low_bits_through_the_cache(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 65536, (6, 6, 3)).astype(">u2")
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/x.png").write_bytes(png(6, 6, 16, 2, b"".join(b"\0" + row.tobytes() for row in pixels)))
+    found = mr.load_dataset(tmp_path, size=6).images()[0]
+    assert np.array_equal((65535 * found).round().permute(1, 2, 0), pixels)
+
+
+def test_a_window_says_what_twelve_bits_in_sixteen_mean(tmp_path):
+    Image.fromarray(np.array([[0, 819, 4095]], np.uint16)).save(tmp_path / "a.png")
+    with pytest.raises(mr.InputError, match="--window"):
+        mr.read_image(tmp_path / "a.png")
+    assert mr.read_image(tmp_path / "a.png", window="2047.5,4095").flatten().tolist() == pytest.approx([0, 0.2, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.png", png(10_000, 10_000, 8, 0, b""), "the limit is 80,000,000"),
+        ("a.png", png(100_000, 100_000, 8, 0, b""), "limit"),
+        ("a.nii", bytes(344) + b"n+1\0" + bytes(99), "volume"),
+        ("a.nii.gz", b"\x1f\x8b", "volume"),
+    ],
+    ids=["large", "huge", "nifti", "gzipped"],
+)
+def test_huge_images_and_volumes_are_refused_before_decoding(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(mr.InputError, match=f"{name}.*{cause}"):
+        mr.read_image(tmp_path / name)

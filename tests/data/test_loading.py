@@ -1,3 +1,4 @@
+import csv
 import os
 import tracemalloc
 
@@ -83,8 +84,13 @@ def test_an_unclear_positive_class_has_to_be_named(folders):
 def test_every_unreadable_image_is_listed(folders):
     for name in ("a.png", "b.jpg"):
         (folders / "normal" / name).write_bytes(b"oops")
-    with pytest.raises(mr.InputError, match=r"(?s)2 of 10.*a\.png.*b\.jpg"):
+    with pytest.raises(mr.InputError, match=r"(?s)2 problems.*--skip-bad.*a\.png.*b\.jpg"):
         mr.load_dataset(folders, size=12)
+    data = mr.load_dataset(folders, size=12, skip_bad=True)
+    assert (len(data), len(data.skipped)) == (8, 2)
+    assert all(
+        torch.equal(x, mr.read_image(folders / name)) for name, x in zip(data.rows.image, data.images(), strict=True)
+    )
 
 
 def test_grey_colour_and_16_bit_images_mix(folders):
@@ -157,3 +163,19 @@ def test_patient_and_split_folders_are_understood(tmp_path):
         ("p3", "val", "normal"),
         ("p4", "test", "sick"),
     ]
+
+
+def test_every_sample_data_set_gives_its_stated_outcome(shared):
+    folder = shared / "inputs" / "datasets"
+    for case in csv.DictReader((folder / "datasets.csv").read_text().splitlines()):
+        path = folder / case["dataset"] / case["label_table"]
+        if case["expected"] == "refusal":
+            with pytest.raises(mr.InputError, match=case["dataset"]):
+                mr.load_dataset(path, size=32)
+        data = mr.load_dataset(path, size=32, skip_bad=case["expected"] == "refusal")
+        found = mr.check(data)
+        counts = {"disease" if name == data.positive else "normal": count for name, count in found["classes"].items()}
+        assert counts == {name: int(case[name]) for name in ("normal", "disease")}, case
+        assert str(found["groups"] or "") == case["patients"], case
+        assert " ".join(f"{name}={count}" for name, count in found["splits"].items()) == case["splits"], case
+        assert bool(found["warnings"]) == (case["expected"] != "load"), case

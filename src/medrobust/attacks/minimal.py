@@ -62,6 +62,8 @@ class MinimumNorm:
         unit = Threat(1.0, norm)
         smallest, point, widest = _Smallest(x, unit), x, unit.size(torch.ones_like(x))
         radius, momentum = torch.zeros_like(widest), torch.zeros_like(x)
+        # A sparse perturbation improves by changing which pixels it uses, and that takes long, fresh steps.
+        stride, inertia = (2.0, 0.0) if norm == "l1" else (0.6, 0.5)
         first_goal = _towards_nearest_rival(net, x, goal, unit)
         for step in range(self.steps):
             margin, gradient = (first_goal if step < self.steps / 3 else goal).descent(net, point)
@@ -76,8 +78,8 @@ class MinimumNorm:
             else:
                 radius = (radius + change.clamp(-0.3 * radius, radius)).minimum(widest).minimum(1.02 * smallest.size)
             ball = unit.with_eps(radius)
-            momentum = momentum.mul_(0.5).add_(gradient / per_image(slope.clamp_min(1e-30), x))
-            point = ball.project(ball.step(point, momentum, 1.0 if step == 0 else 0.02 + 0.6 * ease), x)
+            momentum = momentum.mul_(inertia).add_(gradient / per_image(slope.clamp_min(1e-30), x))
+            point = ball.project(ball.step(point, momentum, 1.0 if step == 0 else 0.02 + stride * ease), x)
         # Where nothing has crossed, the last point may be only just short.
         return torch.where(per_image(smallest.size.isfinite(), x), smallest.points, point)
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from medrobust.cli.audit import audit
+from medrobust.cli.check import check
 from medrobust.cli.demo import demo
 from medrobust.cli.predict import predict
 from medrobust.cli.study import study
@@ -16,7 +17,7 @@ from medrobust.errors import InputError
 from medrobust.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, train, audit, study, predict, verify):
+for command in (demo, check, train, audit, study, predict, verify):
     app.command()(command)
 
 

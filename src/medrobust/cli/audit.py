@@ -12,10 +12,11 @@ if TYPE_CHECKING:
 
 _PASSED_ON = (
     *("norm", "attacks", "quick", "steps", "budget", "smooth", "smooth_samples", "outputs", "output_index", "classes"),
-    *("positive", "sensitivity", "by", "export", "batch_size", "seed", "device", "fast"),
+    *("sensitivity", "by", "export", "batch_size", "seed", "device", "fast"),
 )
 
 
+@inputs.with_data_options
 def audit(
     models: Annotated[
         list[Path],
@@ -32,7 +33,6 @@ def audit(
     arch: Annotated[
         str | None, Option(metavar="NAME", help="A state dict's network: a timm or torchvision name.")
     ] = None,
-    size: options.Size = None,
     normalise: Annotated[
         str | None,
         Option(
@@ -48,7 +48,6 @@ def audit(
         int | None, Option(metavar="N", help="The output to audit, of a multi-label model.")
     ] = None,
     classes: Annotated[str | None, Option(metavar="C,C", help="In the order of the model's outputs.")] = None,
-    positive: options.Positive = None,
     threshold: Annotated[
         list[float] | None, Option(metavar="P", help="The positive class's probability, from which it is the answer.")
     ] = None,
@@ -69,32 +68,30 @@ def audit(
     ] = None,
     smooth_samples: Annotated[int, Option(metavar="N", help="Noisy copies of each image.")] = 1000,
     batch_size: options.BatchSize = None,
-    images: options.Images = None,
-    image_column: options.ImageColumn = None,
-    label_column: options.LabelColumn = None,
-    group_column: options.GroupColumn = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     fast: options.Fast = True,
+    **source: Any,
 ) -> None:
     """Attack a model on images that it has not learned from, prove what can be proved, and write a report."""
-    given = locals()
-    # A state dict does not say what size it takes, so the data has to.
-    dataset = inputs.dataset(given, size=size, positive=None) if arch else None
-    loaded = {name: _load(path, given, dataset) for name, path in zip(_names(models), models, strict=True)}
+    given, size = locals(), source["size"]
+    if arch and size is None:  # a state dict does not say what size it takes, so the data has to
+        size = inputs.dataset_for(given, positive=None, warn=False).size if data.suffix == ".npz" else 224
+    loaded = {name: _load(path, given, size) for name, path in zip(_names(models), models, strict=True)}
     first = next(iter(loaded.values()))
     own: Any = first.model if isinstance(first, mr.Preprocessed) else first
-    if size is not None and own.size != size:
+    if source["size"] not in (None, own.size):
         raise mr.InputError(f"{models[0]} takes images of {own.size} px, so --size cannot be {size}.")
-    dataset = inputs.dataset(given, size=own.size, channels=own.channels, positive=None)
+    dataset = inputs.dataset_for(given, own, positive=None)
     out.mkdir(parents=True, exist_ok=True)  # fail now, not after the attacks
     result = mr.audit(
         loaded,
         dataset,
         eps,
+        positive=source["positive"],
         require=require or (),
         threshold=threshold or None,
-        surrogate=_load(surrogate, given, dataset) if surrogate else None,
+        surrogate=_load(surrogate, given, own.size) if surrogate else None,
         progress=True,
         **{name: given[name] for name in _PASSED_ON},
     )
@@ -102,14 +99,14 @@ def audit(
     conclude(result, out)
 
 
-def _load(path: Path, given: dict[str, Any], data: "mr.Dataset | None") -> "nn.Module":
+def _load(path: Path, given: dict[str, Any], size: int | None) -> "nn.Module":
     """The options about preprocessing apply to the models that do not hold their own."""
     from medrobust.models.file import is_model_file
 
     if is_model_file(path):
         return mr.load_model(path)
     arch = None if path.suffix.lower() == ".onnx" else given["arch"]
-    model = mr.load_model(path, arch=arch, size=data.size if data else 224)
+    model = mr.load_model(path, arch=arch, size=size or 224)
     if given["normalise"] is not None:
         return mr.Preprocessed(model, given["normalise"], bgr=given["bgr"])
     if arch or given["bgr"]:

@@ -1,28 +1,48 @@
 """Turning shared options into the API's arguments."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import medrobust as mr
+from medrobust.cli import options
 
-_DATA_OPTIONS = ("positive", "images", "image_column", "label_column", "group_column")
 _RUN_OPTIONS = ("out", "preset", "seed", "resplit", "device", "fast")
 _CHOICES = ("arch", "pretrained", "epochs", "batch_size", "learning_rate", "augment", "bound_weight", "temper")
 
 
-def dataset(given: dict[str, Any], **overrides: Any) -> "mr.Dataset":
-    options = {name: given[name] for name in _DATA_OPTIONS} | overrides
-    return mr.load_dataset(given["data"], progress=True, **options)
+def with_data_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the options of `load_dataset` in place of the command's `**source`."""
+    signature = inspect.signature(command)
+    own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
+    shared = [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=False if name == "skip_bad" else None, annotation=kind
+        )
+        for name, kind in options.DATA.items()
+    ]
+    command.__signature__ = signature.replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+    return command
 
 
-def training_arguments(given: dict[str, Any], size: int | None = None) -> dict[str, Any]:
-    """`data`, `threat` and the keywords that `train` and `study` share. `size` saves decoding at another one first."""
+def dataset_for(given: dict[str, Any], model: Any = None, **overrides: Any) -> "mr.Dataset":
+    """With a model, it is decoded straight away as the model needs it, unless the user chose otherwise."""
+    source = given["source"] | overrides
+    for name in ("size", "channels", "window"):
+        if source.get(name) is None:
+            source[name] = getattr(model, name, None)
+    return mr.load_dataset(given["data"], preset=given.get("preset", "default"), progress=True, **source)
+
+
+def training_arguments(given: dict[str, Any], start: Any = None) -> dict[str, Any]:
+    """`data`, `threat` and the keywords that `train` and `study` share."""
     from medrobust.threat import parse_eps
     from medrobust.training.recipe import THESIS_EPS, THESIS_SIZE
 
     thesis = given["preset"] == "thesis"
     eps = THESIS_EPS if given["eps"] is None and thesis else given["eps"]
     threat = None if eps is None else mr.Threat(parse_eps(eps), given["norm"])
-    data = dataset(
-        given, size=given["size"] if given["size"] is not None else size or (THESIS_SIZE if thesis else None)
-    )
-    return {"data": data, "threat": threat, "progress": True} | {name: given[name] for name in _RUN_OPTIONS + _CHOICES}
+    size = {"size": THESIS_SIZE} if thesis and given["source"]["size"] is None and start is None else {}
+    arguments = {"data": dataset_for(given, start, **size), "threat": threat, "progress": True}
+    return arguments | {name: given[name] for name in _RUN_OPTIONS + _CHOICES}

@@ -1,11 +1,11 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Data = Annotated[Path, Argument(metavar="DATA", help="A .npz file, a folder of class folders, or a .csv label table.")]
+Data = Annotated[Path, Argument(metavar="DATA", help="Class folders, a label table, a .npz file or a MedMNIST name.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A model.safetensors file written by medrobust.")]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to write to.")]
 
@@ -39,7 +39,6 @@ Arch = Annotated[
     ),
 ]
 Pretrained = Annotated[bool, Option(help="Start from downloaded ImageNet weights, if the architecture has any.")]
-Size = Annotated[int | None, Option(metavar="PX", help="Resize to this square. Default: a .npz file's own, else 224.")]
 Epochs = Annotated[int | None, Option(metavar="N", help="Default: 10, or more for a small data set or a bound.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Images in a batch.")]
 LearningRate = Annotated[
@@ -54,11 +53,27 @@ Temper = Annotated[
 ]
 Resplit = Annotated[bool, Option("--resplit", help="Ignore the split that the data declares, and draw a new one.")]
 
-Positive = Annotated[str | None, Option(metavar="CLASS", help="The class that is the disease.")]
-Images = Annotated[Path | None, Option(metavar="DIR", help="A label table's images. Default: the table's folder.")]
-ImageColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of file names.")]
-LabelColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of classes.")]
-GroupColumn = Annotated[str | None, Option(metavar="NAME", help="The table's column of patients or lesions.")]
+
+def _data(metavar: str, text: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=text)
+
+
+# The options of `load_dataset`, which every command that reads data shares.
+DATA: dict[str, Any] = {
+    "size": Annotated[int | None, _data("PX", "Resize to this square. Default: a .npz file's own, else 224.")],
+    "positive": Annotated[str | None, _data("CLASS", "The class that is the disease.")],
+    "dataset": Annotated[str | None, _data("NAME", "DATA is retinopathy, isic2019 or chexpert, as downloaded.")],
+    "images": Annotated[Path | None, _data("DIR", "A label table's images. Default: the table's folder.")],
+    "image_column": Annotated[str | None, _data("NAME", "The table's column of file names.")],
+    "label_column": Annotated[str | None, _data("NAME", "Its column of classes, or one-hot columns as A,B,C.")],
+    "group_column": Annotated[str | None, _data("NAME", "Its column of patients or lesions.")],
+    "sheet": Annotated[str | None, _data("NAME", "The sheet of an Excel workbook.")],
+    "where": Annotated[list[str] | None, _data("TEST", "Keep rows by COLUMN=A,B or COLUMN!=A or COLUMN~PART.")],
+    "map": Annotated[list[str] | None, _data("A,B=CLASS", "Make these labels one class. May be repeated.")],
+    "uncertain": Annotated[str | None, _data("drop|CLASS", "What becomes of blank, -1 and N/A labels.")],
+    "window": Annotated[str | None, _data("CENTRE,WIDTH", "The range of DICOM or 16-bit values to see, as in 40,400.")],
+    "skip_bad": Annotated[bool, Option("--skip-bad", help="Go on without the files and rows that cannot be used.")],
+}
 
 Seed = Annotated[int, Option(metavar="N", min=0, max=2**32, help="Seeds every random choice.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to compute.")]

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -7,6 +7,7 @@ from medrobust.cli import inputs, options
 from medrobust.cli.output import conclude
 
 
+@inputs.with_data_options
 def study(
     data: options.Data,
     out: options.Out,
@@ -26,7 +27,6 @@ def study(
     preset: options.Preset = "default",
     arch: options.Arch = None,
     pretrained: options.Pretrained = True,
-    size: options.Size = None,
     epochs: options.Epochs = None,
     batch_size: options.BatchSize = None,
     learning_rate: options.LearningRate = None,
@@ -34,14 +34,10 @@ def study(
     bound_weight: options.BoundWeight = None,
     temper: options.Temper = None,
     resplit: options.Resplit = False,
-    positive: options.Positive = None,
-    images: options.Images = None,
-    image_column: options.ImageColumn = None,
-    label_column: options.LabelColumn = None,
-    group_column: options.GroupColumn = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     fast: options.Fast = True,
+    **source: Any,
 ) -> None:
     """Train several methods, attack every model, and compare them in one report."""
     shared = inputs.training_arguments(locals())

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -12,6 +12,7 @@ _METHODS = (
 )
 
 
+@inputs.with_data_options
 def train(
     data: options.Data,
     method: Annotated[str, Option(metavar="M", help=_METHODS)],
@@ -22,7 +23,6 @@ def train(
     preset: options.Preset = "default",
     arch: options.Arch = None,
     pretrained: options.Pretrained = True,
-    size: options.Size = None,
     epochs: options.Epochs = None,
     batch_size: options.BatchSize = None,
     learning_rate: options.LearningRate = None,
@@ -30,18 +30,14 @@ def train(
     bound_weight: options.BoundWeight = None,
     temper: options.Temper = None,
     resplit: options.Resplit = False,
-    positive: options.Positive = None,
-    images: options.Images = None,
-    image_column: options.ImageColumn = None,
-    label_column: options.LabelColumn = None,
-    group_column: options.GroupColumn = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     fast: options.Fast = True,
+    **source: Any,
 ) -> None:
     """Train one model. The same command resumes an interrupted run."""
     model = mr.load_model(start) if start else None
-    arguments = inputs.training_arguments(locals(), getattr(model, "size", None))
+    arguments = inputs.training_arguments(locals(), model)
     mr.train(method=method, start=model, **arguments)
     print(f"Model: {out / 'model.safetensors'}")
     if method == "smooth":

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from medrobust.errors import InputError
 
 _EVIDENTLY_NEGATIVE = {"normal", "healthy", "benign", "negative", "neg", "control", "no", "false", "none"}
-_EVIDENTLY_NEGATIVE |= {"nofinding", "nv", "nevus", "naevus"}
+_EVIDENTLY_NEGATIVE |= {"nofinding", "nv", "nevus", "naevus", "nevi", "absent", "nodr"}
 
 
 def ordered(labels: Iterable[str]) -> list[str]:
@@ -22,7 +22,9 @@ def find_positive(classes: Sequence[str], stated: str | None) -> str | None:
         return stated
     if sorted(classes) == ["0", "1"]:
         return "1"
-    others = [name for name in classes if re.sub(r"[\W_]", "", name.casefold()) not in _EVIDENTLY_NEGATIVE]
+    names = {re.sub(r"[\W_]", "", name.casefold()): name for name in classes}
+    negations = {prefix + name for name in names for prefix in ("no", "non", "not")}
+    others = [name for plain, name in names.items() if plain not in _EVIDENTLY_NEGATIVE | negations]
     return others[0] if len(classes) == 2 and len(others) == 1 else None
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from medrobust.data.cache import Store
 from medrobust.data.digests import digest
+from medrobust.data.options import Window
 from medrobust.data.source import Source
 from medrobust.errors import InputError
 
@@ -24,12 +25,15 @@ class Dataset:
     name: str
     rows: pd.DataFrame = field(repr=False)
     """`image`, `label`, `group` and `split` as the source gave them; the digests `original` and `picture`;
-    `unit`, which rows that must stay together share; and `slot`, the place in the store."""
+    `copy`, which copies of one picture share; `unit`, which rows that must stay together share;
+    and `slot`, the place in the store."""
     classes: tuple[str, ...]
     positive: str | None
     channels: int
     size_was_chosen: bool = field(repr=False)
     warnings: tuple[str, ...] = field(repr=False)
+    skipped: tuple[str, ...] = field(repr=False)
+    """What was wrong with each image or row that was skipped."""
     store: Store = field(repr=False)
     source: Source = field(repr=False)
 
@@ -42,6 +46,15 @@ class Dataset:
     @property
     def size(self) -> int:
         return self.store.size
+
+    @property
+    def window(self) -> Window | None:
+        return self.store.window
+
+    @property
+    def thumbnails(self) -> NDArray[Any]:
+        """To recognise each picture's copies by."""
+        return np.asarray(self.store.thumbnails[self._slots])
 
     @cached_property
     def labels(self) -> Tensor:

@@ -7,29 +7,36 @@ import pandas as pd
 from numpy.typing import NDArray
 
 _RANK = {"": 0, "train": 0, "val": 1, "test": 2}
+_LINKS = ("picture", "copy", "group", "patient")
+
+
+def components(count: int, first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
+    """A number for each of `count` things, shared by those that these pairs link, directly or not."""
+    if (first == second).all():
+        return np.arange(count)
+    from scipy.sparse import coo_array, csgraph
+
+    links = coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
+    return csgraph.connected_components(links, directed=False)[1]
 
 
 def units(rows: pd.DataFrame) -> NDArray[Any]:
-    """A number for each row, shared by rows that are linked through a group or an identical picture."""
-    pictures, _ = pd.factorize(rows.picture)
-    named = rows.group.ne("").to_numpy()
-    if not named.any():
-        return pictures
-
-    from scipy.sparse import coo_array, csgraph
-
-    count = len(rows)
-    groups = pd.factorize(rows.group[named])[0] + count
-    links = coo_array((np.ones(len(groups)), (pictures[named], groups)), shape=(2 * count, 2 * count))
-    return csgraph.connected_components(links, directed=False)[1][pictures]
+    """A number for each row, shared by rows that are linked through a group, a patient or a picture."""
+    pairs = []
+    for values in (rows[name] for name in _LINKS if name in rows):
+        given = np.flatnonzero(values.ne(""))
+        _, first, numbers = np.unique(pd.factorize(values)[0][given], return_index=True, return_inverse=True)
+        pairs.append((given, given[first][numbers]))
+    first, second = map(np.concatenate, zip(*pairs, strict=True))
+    return components(len(rows), first, second)
 
 
 def remove_leaks(rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     """Drop pictures with two labels, and whatever a later split also holds. The test set loses nothing to a leak."""
     warnings = []
     rows = rows.assign(unit=units(rows))
-    # By the original: two different images can become one picture when made very small.
-    conflicting = rows.groupby("original").label.transform("nunique") > 1
+    # Not by `picture`: two different images can become one when made very small.
+    conflicting = rows.groupby("copy").label.transform("nunique") > 1
     if conflicting.any():
         warnings.append(f"Left out {_some(rows[conflicting])}: the same picture has two labels.")
         rows = rows[~conflicting]
@@ -43,5 +50,5 @@ def remove_leaks(rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
 
 
 def _some(rows: pd.DataFrame) -> str:
-    names = ", ".join(rows.image[:3]) + (", ..." if len(rows) > 3 else "")
+    names = ", ".join(rows.image[:10]) + (", ..." if len(rows) > 10 else "")
     return f"{len(rows)} image{'s' * (len(rows) > 1)} ({names})"

@@ -4,80 +4,116 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
-from medrobust.data.cache import Store, open_store
+from medrobust.data import medmnist
+from medrobust.data.cache import Preparation, Store, open_store
 from medrobust.data.classes import find_positive, ordered
 from medrobust.data.dataset import Dataset
 from medrobust.data.folders import read_folders
 from medrobust.data.leaks import remove_leaks
 from medrobust.data.npz import read_npz
-from medrobust.data.source import Source, TableOptions
+from medrobust.data.options import SourceOptions, Window
+from medrobust.data.source import Source
 from medrobust.data.table import read_table
-from medrobust.errors import InputError
+from medrobust.data.thesis_sets import read_thesis_set
+from medrobust.errors import InputError, listing
 from medrobust.progress import Progress
 
 # Each returns None for a path that is not of its kind.
-SOURCES: list[Callable[[Path, TableOptions], Source | None]] = [read_npz, read_table, read_folders]
+SOURCES: list[Callable[[Path, SourceOptions], Source | None]] = [read_thesis_set, read_npz, read_table, read_folders]
 
 DEFAULT_SIZE = 224
 SIZES = range(4, 4097)
+_PLACEHOLDERS = {"anonymous", "anonymized", "anonymised", "anon", "unknown", "none", "removed"}
 
 
 def load(
     path: Path,
-    options: TableOptions,
+    options: SourceOptions,
     *,
     size: int | None,
     channels: int | None,
+    window: Window | None,
     positive: str | None,
+    skip_bad: bool,
     progress: Progress,
 ) -> Dataset:
     if size is not None and size not in SIZES:
         raise InputError(f"The size must be between {SIZES[0]} and {SIZES[-1]} pixels, not {size}.")
     if channels not in (None, 1, 3):
         raise InputError(f"Images have 1 or 3 channels, not {channels}.")
+    if not path.exists() and (fetched := medmnist.fetch(str(path), size, progress)):
+        path = fetched
     source = _read_source(path, options)
+    if source.rows.empty:
+        raise InputError(listing(f"{path} has no usable images.", source.problems))
     classes = source.classes or ordered(source.rows.label)
+    if source.classes and positive not in classes and positive in [str(n) for n in range(len(classes))]:
+        positive = classes[int(str(positive))]  # as the file numbers them
     positive = find_positive(classes, source.positive if positive is None else positive)
-    store = open_store(source, size or source.native_size or DEFAULT_SIZE, grey=channels == 1, progress=progress)
-    rows, warnings = remove_leaks(_with_digests(source.rows.assign(slot=range(len(source.rows))), store))
+    store = open_store(source, Preparation(size or source.native_size or DEFAULT_SIZE, channels == 1, window), progress)
+    problems = [*source.problems, *store.problems.values()]
+    rows = source.rows.assign(slot=range(len(source.rows))).drop(index=list(store.problems))
+    if rows.empty or (problems and not skip_bad):
+        advice = "" if rows.empty else " Fix them, or go on without them with --skip-bad."
+        raise InputError(listing(f"{path} has {len(problems)} problem{'s' * (len(problems) > 1)}.{advice}", problems))
+
+    rows, warnings = remove_leaks(_with_patients(_with_digests(rows, store), store))
     if rows.empty:
         raise InputError(f"{path} has no usable images. {' '.join(warnings)}")
-    warnings = [*source.warnings, *warnings, *_absent_classes(rows, classes)]
-    for warning in warnings:
+    warnings = [*source.warnings, *warnings, *_absent_classes(rows, classes), *_flatness(rows, store)]
+    for warning in [*warnings, *[listing(f"Skipped {len(problems)} images or rows:", problems, 20)] * bool(problems)]:
         progress.warn(warning)
-    channels = channels or (3 if store.has_colour else 1)
-    name = path.resolve().name
-    return Dataset(name, rows, tuple(classes), positive, channels, size is not None, tuple(warnings), store, source)
+    return Dataset(
+        path.resolve().name,
+        rows,
+        tuple(classes),
+        positive,
+        channels or (3 if store.has_colour else 1),
+        size is not None,
+        (*warnings, *(f"Skipped: {problem}" for problem in problems)),
+        tuple(problems),
+        store,
+        source,
+    )
 
 
-def prepared_as(data: Dataset, size: int, channels: int, progress: Progress) -> Dataset:
-    """The same rows, made anew from the originals if the size differs or colour has to go."""
-    if size != data.size or channels != data.channels:
-        store = open_store(data.source, size, grey=channels == 1, progress=progress)
-        return replace(data, rows=_with_digests(data.rows, store), store=store, channels=channels)
-    return data
+def prepared_as(data: Dataset, size: int, channels: int, window: Window | None, progress: Progress) -> Dataset:
+    """The same rows, made anew from the originals if they are to be prepared in another way."""
+    if (size, channels, window) == (data.size, data.channels, data.window):
+        return data
+    store = open_store(data.source, Preparation(size, channels == 1, window), progress)
+    if problems := [store.problems[slot] for slot in data.rows.slot if slot in store.problems]:
+        raise InputError(listing(f"{data.name} cannot be prepared as the model needs.", problems))
+    return replace(data, rows=_with_digests(data.rows, store), store=store, channels=channels)
 
 
-def _read_source(path: Path, options: TableOptions) -> Source:
+def _read_source(path: Path, options: SourceOptions) -> Source:
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     for read in SOURCES:
         if source := read(path, options):
-            if read is not read_table and options != TableOptions():
-                raise InputError(f"{path} is not a label table, so --images and the column options do not apply.")
-            if source.rows.empty:
-                raise InputError(f"{path} holds no images.")
-            given = {name: str(value) for name, value in asdict(options).items() if value is not None}
+            given = {name: str(v) if isinstance(v, Path) else v for name, v in asdict(options).items() if v}
             return replace(source, options={"path": str(path), **given})
-    advice = "Unpack it first." if path.suffix == ".zip" else "Give a .npz file, a .csv label table or a folder."
-    raise InputError(f"{path} is not a data set that medrobust reads. {advice}")
+    advice = {".zip": "Unpack it first.", ".xls": "Save it as .xlsx.", ".ods": "Save it as .xlsx."}
+    kinds = "Give a .npz file, a label table (.csv, .tsv or .xlsx) or a folder."
+    raise InputError(f"{path} is not a data set that medrobust reads. {advice.get(path.suffix.lower(), kinds)}")
 
 
 def _with_digests(rows: pd.DataFrame, store: Store) -> pd.DataFrame:
     index = store.index[rows.slot.to_numpy()]
-    return rows.assign(original=index["original"].astype(str), picture=index["picture"].astype(str))
+    return rows.assign(original=index["original"].astype(str), picture=index["picture"].astype(str), copy=index["copy"])
+
+
+def _with_patients(rows: pd.DataFrame, store: Store) -> pd.DataFrame:
+    """A header's patient links images whatever their groups say, and is the group of those that have none."""
+    patients = pd.Series(np.array(store.patients, object)[rows.slot.to_numpy()], index=rows.index, dtype=str)
+    patients = patients.mask(patients.str.lower().isin(_PLACEHOLDERS), "")
+    if patients[patients != ""].nunique() == 1 and patients.ne("").sum() > 0.5 * len(rows):
+        patients[:] = ""  # one ID for all is what an anonymiser left
+    return rows.assign(patient=patients, group=rows.group.mask(rows.group == "", patients))
 
 
 def _absent_classes(rows: pd.DataFrame, classes: list[str]) -> list[str]:
@@ -87,3 +123,10 @@ def _absent_classes(rows: pd.DataFrame, classes: list[str]) -> list[str]:
         for name in ordered(set(classes) - set(labels))
         if split
     ]
+
+
+def _flatness(rows: pd.DataFrame, store: Store) -> list[str]:
+    slots = rows.slot.to_numpy()[:: len(rows) // 200 + 1]
+    is_flat = (store.index["bytes"][slots] == 2) & (np.ptp(store.thumbnails["shades"][slots], axis=(1, 2)) < 5)
+    text = "Most images span under 5 grey levels of 255, since nothing is stretched. --window sets the range to see."
+    return [text] * bool(is_flat.mean() > 0.5)

@@ -1,7 +1,6 @@
 """MedMNIST-style archives: `train_images`, `train_labels`, and the same for `val` and `test`."""
 
 import math
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -14,35 +13,49 @@ import pandas as pd
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from medrobust.data.source import Source, TableOptions, stamp_files
+from medrobust.data.cells import MOST_ROWS
+from medrobust.data.formats import require_few_pixels
+from medrobust.data.labels import mapped
+from medrobust.data.medmnist import facts_of
+from medrobust.data.options import SourceOptions
+from medrobust.data.source import Source, stamp_files
 from medrobust.errors import InputError
 
 _SPLITS = ("train", "val", "test")
-# These files store only numbers, and in BreastMNIST the disease is class 0.
-_MEDMNIST = {
-    "pneumoniamnist": (["normal", "pneumonia"], "pneumonia"),
-    "breastmnist": (["malignant", "normal or benign"], "malignant"),
-}
 
 
-def read_npz(path: Path, options: TableOptions) -> Source | None:
+def read_npz(path: Path, options: SourceOptions) -> Source | None:
     if path.suffix.lower() != ".npz":
         return None
+    options.refuse_table_options(path, but="label_column")
+    facts = facts_of(path)
     with _reading(path), zipfile.ZipFile(path) as archive:
         keys = {name.removesuffix(".npy") for name in archive.namelist()}
         splits = [split for split in _SPLITS if f"{split}_images" in keys]
         if not splits:
             raise ValueError(f"it has no train_images or test_images, only {', '.join(sorted(keys)) or 'nothing'}")
         shapes = {split: _image_shape(archive, split) for split in splits}
-        rows = pd.concat([_rows(archive, keys, split, shapes[split][0]) for split in splits], ignore_index=True)
-        classes, positive = _MEDMNIST.get(re.split("[^a-z]", path.stem.lower())[0], (None, None))
+        classes, positive = facts.get("classes"), facts.get("positive")
         if "class_names" in keys:
             classes, positive = _text(_array(archive, "class_names")), None
+        column = None
+        if (positive_finding := options.label_column) is not None:
+            if positive_finding not in (classes or ()):
+                raise ValueError(
+                    f"--label-column must name one of its findings: {', '.join(classes or ['it has none'])}"
+                )
+            column, positive = list(classes or ()).index(positive_finding), positive_finding
+            classes = [f"no {positive}", positive]
+        parts = [_rows(archive, keys, split, shapes[split][0], column) for split in splits]
+        rows = pd.concat(parts, ignore_index=True)
         if classes and not rows.label.isin(classes).all():
             names = {str(number): name for number, name in enumerate(classes)}
             if unknown := set(rows.label) - set(names):
                 raise ValueError(f"label {min(unknown)} has no name among {classes}")
             rows["label"] = rows.label.map(names)
+
+    if options.map:
+        rows["label"], classes, positive = mapped(rows.label, options.map), None, None
 
     def originals() -> Iterator[NDArray[Any]]:
         with _reading(path), zipfile.ZipFile(path) as archive:
@@ -50,7 +63,9 @@ def read_npz(path: Path, options: TableOptions) -> Source | None:
                 yield from _stream(archive, f"{split}_images")
 
     size = max(shapes[splits[0]][1:3])
-    return Source(rows, originals, stamp_files([path]), size, classes, positive, synthetic="synthetic" in keys)
+    return Source(
+        rows, originals, stamp_files(path.parent, [path.name]), size, classes, positive, synthetic="synthetic" in keys
+    )
 
 
 @contextmanager
@@ -61,15 +76,20 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} cannot be read as a data set: {str(error).rstrip('.')}.") from error
 
 
-def _rows(archive: zipfile.ZipFile, keys: set[str], split: str, count: int) -> pd.DataFrame:
+def _rows(archive: zipfile.ZipFile, keys: set[str], split: str, count: int, finding: int | None) -> pd.DataFrame:
     if f"{split}_labels" not in keys:
         raise ValueError(f"it has {split}_images but no {split}_labels")
     columns: dict[str, object] = {"image": [f"{split}/{row}" for row in range(count)], "group": "", "split": split}
     for column, key in (("label", f"{split}_labels"), ("group", f"{split}_groups"), ("image", f"{split}_ids")):
         if key in keys:
             values = _array(archive, key)
+            if column == "label" and finding is not None:
+                values = (
+                    values[:, finding] if values.ndim == 2 and values.shape[1] > 1 else values.reshape(-1) == finding
+                )
             if values.size != count:
-                raise ValueError(f"{key} has shape {values.shape}, not one value for each of {count} images")
+                advice = "; pick one finding with --label-column" * (column == "label" and values.ndim == 2)
+                raise ValueError(f"{key} has shape {values.shape}, not one value for each of {count} images{advice}")
             if column == "label" and values.dtype.kind in "fi" and not ((values >= 0) & (values % 1 == 0)).all():
                 raise ValueError(f"{key} holds values that are not class numbers")
             columns[column] = _text(values.astype(int) if column == "label" and values.dtype.kind in "fb" else values)
@@ -95,6 +115,9 @@ def _image_shape(archive: zipfile.ZipFile, split: str) -> tuple[int, ...]:
         shape, _, dtype = _header(member)
     if dtype.hasobject or not (len(shape) == 3 or (len(shape) == 4 and shape[3] in (1, 3))) or 0 in shape[1:]:
         raise ValueError(f"{split}_images must be numbers of shape (N, H, W) or (N, H, W, 3), not {dtype} {shape}")
+    require_few_pixels(*shape[1:3])
+    if shape[0] > MOST_ROWS:
+        raise ValueError(f"{split}_images has {shape[0]:,} images, and the limit is {MOST_ROWS:,}")
     return shape
 
 

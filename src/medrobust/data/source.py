@@ -1,5 +1,6 @@
 """What a kind of data source hands to the loader."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from medrobust.data.digests import digest
-from medrobust.errors import InputError
 
 Original = Path | NDArray[Any]
 
@@ -18,14 +18,6 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-
-
-@dataclass(frozen=True)
-class TableOptions:
-    images: str | Path | None = None
-    image_column: str | None = None
-    label_column: str | None = None
-    group_column: str | None = None
 
 
 @dataclass
@@ -40,20 +32,27 @@ class Source:
     classes: list[str] | None = None
     positive: str | None = None
     warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """Why each row that could not be used is missing from `rows`."""
     synthetic: bool = False
     columns: pd.DataFrame = field(default_factory=pd.DataFrame)
     """Every column of a label table, for the same rows."""
-    options: dict[str, str] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
     """How it was opened, for run.json."""
 
+    @classmethod
+    def of_files(cls, rows: pd.DataFrame, folder: Path, files: Sequence[str], **rest: Any) -> "Source":
+        return cls(rows, lambda: (folder / file for file in files), stamp_files(folder, files), **rest)
 
-def stamp_files(paths: Sequence[Path]) -> str:
-    def describe(path: Path) -> tuple[object, ...]:
+
+def stamp_files(folder: Path, files: Sequence[str]) -> str:
+    def describe(file: str) -> tuple[object, ...]:
         try:
-            status = path.stat()
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}.") from error
+            status = os.stat(os.path.join(root, file))  # noqa: PTH116, PTH118 (several times faster than Path)
+        except OSError:
+            return (file,)  # decoding will say what is wrong
         # The change time catches a replaced file whose size and modification time were kept.
-        return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return file, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    return digest(ascii([describe(path) for path in paths]).encode())
+    root = str(folder.absolute())
+    return digest(ascii([root, *map(describe, files)]).encode())

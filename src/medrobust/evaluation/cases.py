@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from medrobust.data.classes import find_positive, require_positive_class
+from medrobust.data.copies import tensor_thumbnails
 from medrobust.data.dataset import Dataset
 from medrobust.data.digests import digest, tensor_digests
 from medrobust.data.leaks import units
@@ -112,7 +113,7 @@ def select_cases(model: nn.Module, data: Data, selection: Selection, progress: P
     if isinstance(data, Dataset):
         sized = next((m for m in model.modules() if isinstance(m, OnnxModel | Loaded)), None) or ours
         part = data.split(split) if split != "test" or len(data.split(split)) else data
-        part = prepared_as(part, sized.size, sized.channels, progress) if sized else part
+        part = prepared_for_model(part, sized, progress) if sized else part
         cases = _from_dataset(with_classes(part, classes or part.classes), selection)
     else:
         cases = _from_tensors(data, selection).subset(np.full(len(data[0]), split == "test"))
@@ -124,7 +125,9 @@ def select_cases(model: nn.Module, data: Data, selection: Selection, progress: P
         raise InputError(f"{cases.source} has no images to audit.")
     # Someone may have wrapped a Classifier, and it has still seen what it has seen.
     records = [module.record for module in model.modules() if isinstance(module, Classifier)]
-    seen = np.any([np.zeros(len(cases), bool), *(record.covers(cases.rows) for record in records if record)], axis=0)
+    seen = np.zeros(len(cases), bool)
+    for record in filter(None, records):
+        seen |= record.covers(cases.rows, part.thumbnails if isinstance(data, Dataset) else tensor_thumbnails(data[0]))
     if seen.all():
         raise InputError(f"The model was trained on all {len(cases)} images of {cases.source} that could be audited.")
     is_known = bool(records) and all(record and record.is_complete for record in records)
@@ -153,8 +156,22 @@ def set_validation_aside(each: list[Cases], declared: list[Cases], seed: int) ->
     return [cases.subset(~aside) for cases in each], [cases.subset(aside) for cases in each]
 
 
+def prepared_for_model(data: Dataset, model: Classifier | OnnxModel | Loaded, progress: Progress) -> Dataset:
+    """Exactly as the model's training images were, as far as the model says."""
+    window = model.window if isinstance(model, Classifier) else data.window
+    if data.window not in (None, window):
+        own = f"the window {window.centre:g},{window.width:g}" if window else "no --window"
+        raise InputError(f"The model was trained with {own}, so it must be given its images in the same way.")
+    return prepared_as(data, model.size, model.channels, window, progress)
+
+
 def with_classes(data: Dataset, classes: Sequence[str]) -> Dataset:
     """With its classes numbered as a model numbers them."""
+    numbers = list(map(str, range(len(data.classes))))
+    if data.source.classes and list(classes) == numbers:  # the model knows the file's numbers, and not their names
+        renamed = data.rows.label.map(dict(zip(data.classes, numbers, strict=True)))
+        positive = data.positive and numbers[data.classes.index(data.positive)]
+        data = replace(data, rows=data.rows.assign(label=renamed), positive=positive)
     if unknown := sorted(set(data.rows.label) - set(classes)):
         raise InputError(
             f"{data.name} has the class {', '.join(map(repr, unknown))}, "
@@ -188,7 +205,7 @@ def _from_tensors(data: Sequence[Tensor], selection: Selection) -> Cases:
 
     rows = pd.DataFrame({"row": range(len(x)), "number": require_labels(y, len(x)).cpu().numpy()})
     groups = "" if selection.groups is None else column("groups", selection.groups)
-    rows = rows.assign(image=rows.row.astype(str), original="", group=groups, picture=tensor_digests(x))
+    rows = rows.assign(image=rows.row.astype(str), original="", patient="", group=groups, picture=tensor_digests(x))
     named = selection.by if isinstance(selection.by, Mapping) else {}
     subgroups = {_SUBGROUP + name: subgroups_of(name, column(name, values)) for name, values in named.items()}
     rows = rows.assign(unit=units(rows), **subgroups)

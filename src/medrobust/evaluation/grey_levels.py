@@ -18,7 +18,7 @@ from medrobust.threat import Threat
 
 TITLE = "grey-levels"
 # None stops at the threshold, since rounding would bring many an image back across it.
-_ATTACKS: tuple[Search, ...] = (Descent(2, 1.0), Descent(10, random_start=True), AutoPGD(30))
+_ATTACKS: tuple[Search, ...] = (Descent(2, 1.0), Descent(10, random_start=True), AutoPGD(50))
 
 
 def survival_on_levels(attacker: Attacker) -> NDArray[Any]:
@@ -48,7 +48,8 @@ def _survive(attacker: Attacker, attack: Search, rows: NDArray[Any], levels: tor
     levels, eps, goal = levels.to(x.device), float(findings.grid[place]), mistake(y)
     ball = Threat(eps, attacker.settings.norm)
     whole = ball.with_eps(whole_levels(ball, levels) / levels)
-    found = attack.search(attacker.victim.fast, attack.start(x, whole), x, goal, whole, stop_early=False)
+    net = attacker.victim.careful if attack is _ATTACKS[-1] else attacker.victim.fast  # only close calls are left
+    found = attack.search(net, attack.start(x, whole), x, goal, whole, stop_early=False)
     points = on_levels(found.points, x, ball, levels)
     outcome = Outcome(points, goal.margin(attacker.victim.exact(points)), found.stalled, found.unfinished)
     for number in outcome.broken.nonzero().squeeze(1).tolist() if attacker.settings.export else ():

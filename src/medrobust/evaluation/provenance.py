@@ -42,6 +42,7 @@ def _describe_data(data: Data) -> dict[str, Any]:
         "images": len(data),
         "size": data.size,
         "channels": data.channels,
+        "window": data.window,
         "grouped": bool(data.rows.group.ne("").any()),
         "synthetic": data.source.synthetic,
         "options": data.source.options,

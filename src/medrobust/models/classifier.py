@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from medrobust.data.options import Window
 from medrobust.errors import InputError
 from medrobust.models.architectures import Shape, build
 from medrobust.models.file import ModelFile, read_model_file, write_model_file
@@ -31,6 +33,7 @@ class Classifier(nn.Module):
         channels: int,
         positive: str | None = None,
         threshold: float = 0.5,
+        window: Sequence[float] | None = None,
         pretrained: bool = False,
     ) -> None:
         super().__init__()
@@ -42,6 +45,8 @@ class Classifier(nn.Module):
         self.channels = channels
         self.positive = positive
         self.threshold = threshold
+        self.window = None if window is None else Window.read(window)
+        """The one that its images were seen through, if the user gave one."""
         self.record: Record | None = None
         """What it was trained on, if that is known."""
         self.attachments: dict[str, Tensor] = {}
@@ -77,14 +82,14 @@ class Classifier(nn.Module):
         write_model_file(Path(path), ModelFile(settings, self.state_dict(), self.attachments, self.record))
 
 
-_SETTINGS = ("arch", "classes", "size", "channels", "positive", "threshold")
+_SETTINGS = ("arch", "classes", "size", "channels", "positive", "threshold", "window")
 
 
 def load_classifier(path: str | Path) -> Classifier:
     """A saved Classifier, on the CPU and in evaluation mode."""
     stored = read_model_file(Path(path))
     try:
-        settings = {name: stored.settings[name] for name in _SETTINGS}
+        settings: dict[str, Any] = {name: ({"window": None} | stored.settings)[name] for name in _SETTINGS}
         with torch.random.fork_rng([]):
             model = Classifier(**settings)
         model.load_state_dict(stored.weights)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from medrobust.data.decode import read_bytes
+from medrobust.data.formats import read_bytes
 from medrobust.errors import InputError
 
 warnings.filterwarnings("ignore", "Using a non-tuple sequence")  # how onnx2pytorch slices

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from medrobust.data.cache import prepare_original
+from medrobust.data.cache import Preparation, prepare_original
 from medrobust.data.decode import to_unit
 from medrobust.devices import full_precision
 from medrobust.errors import InputError, listing
@@ -17,13 +17,13 @@ _BATCH = 32
 
 
 def predict_files(model: Classifier, paths: Sequence[Path]) -> pd.DataFrame:
-    device = model.mean.device
+    device, preparation = model.mean.device, Preparation(model.size, model.channels == 1, model.window)
     scores, problems = [model.mean.new_empty(0, len(model.classes))], []
     for start in range(0, len(paths), _BATCH):
         images = []
         for path in paths[start : start + _BATCH]:
             try:
-                picture, _, _ = prepare_original(path, str(path), model.size, grey=model.channels == 1)
+                picture = prepare_original(path, str(path), preparation).picture
                 images.append(to_unit(torch.tensor(picture)).expand(model.channels, -1, -1))
             except InputError as error:
                 problems.append(str(error))

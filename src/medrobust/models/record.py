@@ -1,12 +1,16 @@
 """Which images and groups a model has learned from. It stays out of the model file, which gets shared."""
 
+import base64
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from medrobust.data.copies import THUMBNAIL, has_copy
+from medrobust.data.dataset import Dataset
 from medrobust.errors import InputError
 from medrobust.files import read_json, write_json
 
@@ -20,19 +24,30 @@ class Record:
     groups: frozenset[str]
     is_complete: bool = True
     """False if training started from a model that had no record."""
+    thumbnails: bytes = b""
+    """To recognise a picture that was saved again, mirrored or turned."""
 
     @classmethod
-    def of(cls, rows: pd.DataFrame) -> "Record":
-        return cls(frozenset([*rows.original, *rows.picture]), frozenset(rows.group) - {""})
+    def of(cls, *parts: Dataset) -> "Record":
+        rows = pd.concat([part.rows for part in parts])
+        groups, thumbnails = (
+            frozenset([*rows.group, *rows.patient]) - {""},
+            b"".join(p.thumbnails.tobytes() for p in parts),
+        )
+        return cls(frozenset([*rows.original, *rows.picture]), groups, True, thumbnails)
 
     def after(self, earlier: "Record | None") -> "Record":
         """The record of a model that started from one with the `earlier` record."""
         earlier = earlier or Record(frozenset(), frozenset(), is_complete=False)
-        return Record(self.digests | earlier.digests, self.groups | earlier.groups, earlier.is_complete)
+        thumbnails = self.thumbnails + earlier.thumbnails * (earlier.digests != self.digests)
+        return Record(self.digests | earlier.digests, self.groups | earlier.groups, earlier.is_complete, thumbnails)
 
-    def covers(self, rows: pd.DataFrame) -> NDArray[Any]:
+    def covers(self, rows: pd.DataFrame, thumbnails: NDArray[Any]) -> NDArray[Any]:
         """A mask of the rows that were learned from, or that share a unit with one that was."""
-        seen = rows.original.isin(self.digests) | rows.picture.isin(self.digests) | rows.group.isin(self.groups)
+        seen = rows.original.isin(self.digests) | rows.picture.isin(self.digests)
+        seen |= rows.group.isin(self.groups) | rows.patient.isin(self.groups)
+        if len(thumbnails):
+            seen |= has_copy(thumbnails, np.frombuffer(self.thumbnails, THUMBNAIL))
         return rows.unit.isin(rows.unit[seen]).to_numpy()
 
     def __repr__(self) -> str:
@@ -45,6 +60,7 @@ def record_path(model_path: Path) -> Path:
 
 def write_record(model_path: Path, record: Record, weights_digest: str) -> None:
     content = {"digests": sorted(record.digests), "groups": sorted(record.groups), "complete": record.is_complete}
+    content["thumbnails"] = base64.b64encode(record.thumbnails).decode()
     write_json(record_path(model_path), {"format_version": FORMAT_VERSION, "weights": weights_digest, **content})
 
 
@@ -57,7 +73,12 @@ def read_record(model_path: Path, weights_digest: str) -> Record | None:
     try:
         if content["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer medrobust. Upgrade to read it.")
-        record = Record(frozenset(content["digests"]), frozenset(content["groups"]), content.get("complete", True))
+        thumbnails = np.frombuffer(base64.b64decode(content.get("thumbnails", "")), THUMBNAIL).tobytes()
+        record = Record(
+            frozenset(content["digests"]), frozenset(content["groups"]), content.get("complete", True), thumbnails
+        )
         return record if content["weights"] == weights_digest else None
-    except (KeyError, TypeError) as error:
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a record of training images.") from error

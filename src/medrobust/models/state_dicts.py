@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor, nn
 
-from medrobust.data.decode import read_bytes
+from medrobust.data.formats import read_bytes
 from medrobust.errors import InputError
 from medrobust.models.architectures import Shape, build
 

@@ -100,7 +100,9 @@ def subgroup_tables(summary: Summary) -> dict[str, Table]:
     tables = {}
     for column, part in rows.groupby("column", sort=False):
         tables[str(column)] = table = [[str(column), "Images", *titles]]
-        for (subgroup, model), found in part.groupby(["subgroup", "model"], sort=False):
+        for (subgroup, model), found in part.sort_values("subgroup", kind="stable").groupby(
+            ["subgroup", "model"], sort=False
+        ):
             figures = found.set_index(["metric", "test"])[["value", "ci_low", "ci_high"]]
             name = f"{subgroup}" + f", {model}" * (len(summary.models) > 1)
             table.append([name, str(found.images.iloc[0]), *(_interval(figures, key) for key in columns)])

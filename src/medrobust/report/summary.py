@@ -197,11 +197,12 @@ class Summary:
         for eps in reversed(self.grid):
             proved, model = max((self.value(model, "balanced_accuracy", eps, "proved"), model) for model in models)
             if proved > 0:
+                low, high = _of_hundred(proved), _of_hundred(self.value(model, "balanced_accuracy", eps))
+                count, which = (low, "That") if low == high else (f"between {low} and {high}", "The first figure")
                 return [
                     f"At ε = {eps:.4g} ({grey_levels(eps)}), {model if len(self.models) > 1 else 'the model'} is right "
-                    f"under any possible attack on between {_of_hundred(proved)} and "
-                    f"{_of_hundred(self.value(model, 'balanced_accuracy', eps))} of 100 images, with each class "
-                    "counted equally. The first figure is proved."
+                    f"under any possible attack on {count} of 100 images, with each class counted equally. "
+                    f"{which} is proved."
                 ]
         return []
 
@@ -263,9 +264,9 @@ class Summary:
                 f"equally. Under attack it is right on {hundred('balanced_accuracy', self.eps)}."
             )
         return (
-            f"{subject} finds {hundred('sensitivity', 0)} of 100 images with {disease or self.run['positive']}, and is right on "
-            f"{hundred('specificity', 0)} of 100 without. Under attack it finds {hundred('sensitivity', self.eps)}, "
-            f"and is right on {hundred('specificity', self.eps)}."
+            f"{subject} finds {hundred('sensitivity', 0)} of 100 images with {disease or self.run['positive']}, "
+            f"and is right on {hundred('specificity', 0)} of 100 without. Under attack it finds "
+            f"{hundred('sensitivity', self.eps)}, and is right on {hundred('specificity', self.eps)}."
         )
 
     def _overlaps(self, leader: str, other: str) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pandas as pd
 import torch
 
 from medrobust.bounds import UnboundableError
@@ -16,7 +15,7 @@ from medrobust.data.splits import Splits, make_splits
 from medrobust.devices import autotuned, seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError, require_choice
-from medrobust.evaluation.cases import with_classes
+from medrobust.evaluation.cases import prepared_for_model, with_classes
 from medrobust.models.classifier import Classifier
 from medrobust.models.file import weights_digest
 from medrobust.models.record import Record
@@ -151,7 +150,7 @@ class Job:
 
     def new_model(self, start: Classifier | None = None) -> Classifier:
         # The validation images chose the epoch, so they are no fairer a test than the training images.
-        record = Record.of(pd.concat([self.splits.train.rows, self.splits.val.rows]))
+        record = Record.of(self.splits.train, self.splits.val)
         if start is None:
             model = self._new_model(pretrained=self.recipe.pretrained)
             model.record = record
@@ -170,6 +169,7 @@ class Job:
             size=train.size,
             channels=train.channels,
             positive=train.positive,
+            window=train.window,
             pretrained=pretrained,
         )
         try:
@@ -202,11 +202,11 @@ def prepared_for(preset: str, method: str, data: Dataset, start: Classifier | No
         if data.size_was_chosen and data.size != start.size:
             raise InputError(f"The model to start from takes {start.size} px, so the size cannot be {data.size}.")
         return replace(
-            with_classes(prepared_as(data, start.size, start.channels, progress), start.classes),
+            with_classes(prepared_for_model(data, start, progress), start.classes),
             positive=start.positive,
         )
     size = data.size if data.size_was_chosen else default_size(preset, method, data.size)
-    return prepared_as(data, size, 3 if preset == "thesis" else data.channels, progress)
+    return prepared_as(data, size, 3 if preset == "thesis" else data.channels, data.window, progress)
 
 
 def default_size(preset: str, method: str, own: int) -> int:

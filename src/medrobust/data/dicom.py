@@ -1,0 +1,138 @@
+"""A DICOM file's one frame, as a viewer would first show it. PS3.3 C.11 of the standard has the steps."""
+
+import io
+import logging
+import warnings
+import zlib
+from typing import Any
+
+import numpy as np
+import pydicom
+from numpy.typing import NDArray
+from pydicom import encaps, uid
+from pydicom.pixels.processing import apply_color_lut
+from pydicom.pixels.utils import pixel_array
+
+from medrobust.data.formats import MOST_BYTES, require_few_pixels
+from medrobust.data.options import Window
+from medrobust.data.shades import shaded, through
+
+_HOUNSFIELD = Window(1023.5, 4095)
+
+# Real files break the standard in small ways, and each failed decoder is logged with a traceback.
+warnings.filterwarnings("ignore", module="pydicom")
+logging.getLogger("pydicom").setLevel(logging.CRITICAL)
+
+
+def decode_dicom(content: bytes, window: Window | None) -> tuple[NDArray[Any], str]:
+    """(H, W) or (H, W, 3) as uint8 or uint16, and the patient's ID. Raises ValueError with the cause."""
+    try:
+        _require_bounded(content)
+        file = pydicom.dcmread(io.BytesIO(content), force=True)
+        _require_one_frame(file)
+        if "TransferSyntaxUID" not in file.file_meta:
+            is_implicit, is_little_endian = file.original_encoding
+            explicit = uid.ExplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian
+            file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else explicit
+        return _shown(file, _stored(file), window), str(file.get("PatientID") or "").strip()
+    except MemoryError:
+        raise
+    except Exception as error:  # pydicom and its decoders have no common error
+        raise ValueError(f"the DICOM file cannot be used: {' '.join(str(error).split())[:200]}") from error
+
+
+def _require_bounded(content: bytes) -> None:
+    """pydicom inflates a deflated file whole, however large it turns out."""
+    if uid.DeflatedExplicitVRLittleEndian.encode() in content[:1024]:
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        rest, size = content[144 + int.from_bytes(content[140:144], "little") :], 0
+        while rest and not inflater.eof and size <= MOST_BYTES:
+            size, rest = size + len(inflater.decompress(rest, 2**24)), inflater.unconsumed_tail
+        if size > MOST_BYTES:
+            raise ValueError(f"it unpacks to more than the limit of {MOST_BYTES >> 20} MB")
+
+
+def _require_one_frame(file: pydicom.Dataset) -> None:
+    if not any(name in file for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")) or "Rows" not in file:
+        raise ValueError("it holds no pixel data")
+    if (frames := int(file.get("NumberOfFrames") or 1)) > 1:
+        raise ValueError(f"it holds {frames} frames; save each as its own image")
+    require_few_pixels(file.Rows, file.Columns)
+
+
+def _stored(file: pydicom.Dataset) -> NDArray[Any]:
+    """YBR comes out as RGB."""
+    if file.file_meta.TransferSyntaxUID != uid.JPEGExtended12Bit or file.BitsStored <= 8:
+        return pixel_array(file, index=0)
+    # The only one of pydicom's decoders that reads 12-bit JPEG is under the GPL.
+    from imagecodecs import jpeg8_decode
+
+    out = np.empty((file.Rows, file.Columns, *[3] * (file.SamplesPerPixel == 3)), np.uint16)
+    return jpeg8_decode(encaps.get_frame(file.PixelData, 0, number_of_frames=1), out=out)
+
+
+def _shown(file: pydicom.Dataset, stored: NDArray[Any], window: Window | None) -> NDArray[Any]:
+    if file.PhotometricInterpretation == "PALETTE COLOR":
+        colours = apply_color_lut(stored, file)[..., :3]
+        # A table of 8-bit colours is often kept in 16-bit words.
+        return colours.astype(np.uint8) if file.RedPaletteColorLookupTableDescriptor[2] == 8 else colours
+    if stored.ndim == 3:
+        top = 2**file.BitsStored - 1
+        shown = stored if top == 255 and stored.dtype == np.uint8 else shaded(stored, lambda values: values / top)
+    else:
+        is_negative = file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE"
+        shown = shaded(stored, lambda values: abs(is_negative - _brightness(file, values, window).clip(0, 1)))
+    # An 8-bit file that went through unchanged keeps its own grey levels.
+    is_8_bit = shown.dtype == np.uint16 and stored.dtype.itemsize == 1 and not (shown % 257).any()
+    return (shown // 257).astype(np.uint8) if is_8_bit else shown
+
+
+def _brightness(file: pydicom.Dataset, stored: NDArray[Any], window: Window | None) -> NDArray[Any]:
+    scale, voi = _holder(file, "PixelValueTransformationSequence"), _holder(file, "FrameVOILUTSequence")
+    if is_tabled := bool(scale.get("ModalityLUTSequence")):
+        values, top = _looked_up(scale.ModalityLUTSequence[0], stored, file)
+    else:
+        values = stored * float(scale.get("RescaleSlope") or 1) + float(scale.get("RescaleIntercept") or 0)
+    if window:
+        return through(window, values)
+    if voi.get("VOILUTSequence"):
+        return np.asarray(np.divide(*_looked_up(voi.VOILUTSequence[0], values, file)))
+    centre, width = (np.ravel(voi.get(name))[0] for name in ("WindowCenter", "WindowWidth"))
+    if centre not in (None, "") and width not in (None, "") and float(width) > 0:
+        return _windowed(values, float(centre), float(width), voi.get("VOILUTFunction"))
+    if is_tabled:
+        return np.asarray(values / top)
+    if file.get("Modality") == "CT" and file.BitsAllocated > 8:
+        return through(_HOUNSFIELD, values)  # so that a tissue has one shade, however the scanner stores it
+    if "PixelData" not in file:
+        if not 0 <= values.min() <= values.max() <= 1:
+            raise ValueError("its floating-point pixels have no known range; give one with --window")
+        return values
+    lowest = -(2 ** (file.BitsStored - 1)) * file.PixelRepresentation
+    return np.asarray((stored - lowest) / (2**file.BitsStored - 1))
+
+
+def _windowed(values: NDArray[Any], centre: float, width: float, function: str | None) -> NDArray[Any]:
+    if function == "SIGMOID":
+        return np.asarray(0.5 + 0.5 * np.tanh(2 * (values - centre) / width))
+    is_exact = function == "LINEAR_EXACT" or width < 1
+    return through(Window(centre, width) if is_exact else Window(centre - 0.5, max(width - 1, 1e-9)), values)
+
+
+def _looked_up(item: pydicom.Dataset, values: NDArray[Any], file: pydicom.Dataset) -> tuple[NDArray[Any], int]:
+    """The table's entries for these values, and the highest entry that it could hold."""
+    count, first, bits = item.LUTDescriptor
+    entries = item.LUTData
+    if isinstance(entries, bytes):
+        word = "<u2" if file.file_meta.TransferSyntaxUID.is_little_endian else ">u2"
+        entries = np.frombuffer(entries, "u1" if len(entries) < 2 * (count or 65536) else word)
+    entries = np.asarray(entries, np.float64).reshape(-1)
+    return entries[np.rint(values - first).clip(0, len(entries) - 1).astype(int)], 2**bits - 1
+
+
+def _holder(file: pydicom.Dataset, sequence: str) -> pydicom.Dataset:
+    """An enhanced file keeps in a functional group what others keep at the top."""
+    for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
+        if file.get(groups) and (found := file[groups][0].get(sequence)):
+            return found[0]  # type: ignore[no-any-return]
+    return file

@@ -1,0 +1,83 @@
+"""From the labels as they were written to classes."""
+
+import re
+from collections.abc import Sequence
+
+import pandas as pd
+
+from medrobust.data.options import SourceOptions
+from medrobust.errors import InputError
+
+NOT_KNOWN = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-"}
+_UNCERTAIN = NOT_KNOWN | {"-1", "uncertain"}
+_ON, _OFF = {"1", "true", "x", "yes"}, {"0", "false", "no", ""}
+
+
+def tidy(labels: "pd.Series[str]") -> "pd.Series[str]":
+    """1.0, 1,0 and 1.00E+00 are 1."""
+
+    def whole(label: str) -> str:
+        if not re.fullmatch(r"-?\d+([.,]0+|([.,]\d+)?[eE][+-]0\d)", label):
+            return label
+        number = float(label.replace(",", "."))
+        return str(int(number)) if number.is_integer() else label
+
+    return labels.map({label: whole(label) for label in labels.unique()}).astype(str)
+
+
+def mapping(rules: Sequence[str]) -> dict[str, str]:
+    """Each raw label's class, from rules such as `mel,bcc=malignant`."""
+    classes: dict[str, str] = {}
+    for rule in rules:
+        raw, equals, name = (part.strip() for part in rule.rpartition("="))
+        if not equals or not name:
+            raise InputError(f"Cannot read --map {rule!r}. Write LABEL,LABEL=CLASS, as in mel,bcc=malignant.")
+        for label in tidy(pd.Series([part.strip() for part in raw.split(",")])):
+            if classes.setdefault(label.casefold(), name) != name:
+                raise InputError(f"--map gives the label {label!r} two classes.")
+    return classes
+
+
+def mapped(labels: "pd.Series[str]", rules: Sequence[str]) -> "pd.Series[str]":
+    classes, present = mapping(rules), {label.casefold() for label in labels.unique()}
+    if classes and not present & set(classes):
+        raise InputError(f"--map names none of the labels, which are: {', '.join(sorted(labels.unique())[:30])}.")
+    return labels.map({label: classes.get(label.casefold(), label) for label in labels.unique()}).astype(str)
+
+
+def settled(labels: "pd.Series[str]", options: SourceOptions) -> tuple["pd.Series[str]", dict[int, str], int]:
+    """A table's classes by line, the problems of the lines left out, and how many the policy dropped."""
+    labels = mapped(tidy(labels), options.map)
+    unsure = labels.str.lower().isin(_UNCERTAIN)
+    problems = {}
+    if options.uncertain is None:
+        advice = "is blank or uncertain; say what to do with --uncertain drop, or --uncertain CLASS"
+        problems = {line: f"the label {label!r} {advice}" for line, label in by_line(labels[unsure])}
+    elif options.uncertain != "drop":
+        if options.uncertain not in set(labels[~unsure]) and labels[~unsure].nunique() > 1:
+            classes = ", ".join(sorted(set(labels[~unsure])))
+            raise InputError(f"--uncertain must be drop or one of the classes ({classes}), not {options.uncertain!r}.")
+        labels, unsure = labels.mask(unsure, options.uncertain), unsure & False
+    labels = labels[~unsure]
+    # Labels that differ only in case are one class, spelled as most of the rows spell it.
+    spellings = {label.casefold(): label for label in reversed(labels.value_counts().index.tolist())}
+    return labels.str.casefold().map(spellings).astype(str), problems, int(unsure.sum()) - len(problems)
+
+
+def from_one_hot(columns: pd.DataFrame) -> tuple["pd.Series[str]", dict[int, str]]:
+    """The name of the column that is on, or blank. Lines with several, or with some other value, are problems."""
+    values = columns.apply(lambda column: tidy(column).str.lower())
+    is_on = values.isin(_ON)
+    is_bad = (is_on.sum(axis=1) > 1) | ~values.isin(_ON | _OFF).all(axis=1)
+    problems = dict.fromkeys(is_bad.index[is_bad], "the label columns must hold one 1, and otherwise 0")
+    return is_on.idxmax(axis=1).where(is_on.any(axis=1), "")[~is_bad].astype(str), problems
+
+
+def is_flag(column: "pd.Series[str]") -> bool:
+    """Whether it holds ones and zeros, but for a few slips."""
+    values = tidy(column[:1000]).str.lower()
+    return bool(values.isin(_ON | _OFF).mean() > 0.8 and values.isin(_ON | _OFF - {""}).any())
+
+
+def by_line(column: "pd.Series[str]") -> list[tuple[int, str]]:
+    return list(zip(column.index, column, strict=True))

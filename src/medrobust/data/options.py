@@ -1,0 +1,45 @@
+"""What the user has said about how to read a data set."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from medrobust.errors import InputError
+
+
+class Window(NamedTuple):
+    """The values that become black to white, in the image's own units, such as Hounsfield's."""
+
+    centre: float
+    width: float
+
+    @classmethod
+    def read(cls, given: str | Sequence[float]) -> "Window":
+        try:
+            window = cls(*map(float, given.split(",") if isinstance(given, str) else given))
+        except (ValueError, TypeError):
+            window = cls(0, 0)
+        if not (math.isfinite(window.centre) and 0 < window.width < math.inf):
+            raise InputError(f"Cannot read the window {given!r}. Write CENTRE,WIDTH, as in 40,400.")
+        return window
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    images: str | Path | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    sheet: str | None = None
+    where: tuple[str, ...] = ()
+    map: tuple[str, ...] = ()
+    uncertain: str | None = None
+    dataset: str | None = None
+    as_in_thesis: bool = False
+
+    def refuse_table_options(self, path: Path, *, but: str = "") -> None:
+        names = ("images", "image_column", "label_column", "group_column", "sheet", "where")
+        if given := [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) and name != but]:
+            raise InputError(f"{path} is not a label table, so {' and '.join(given)} cannot apply.")

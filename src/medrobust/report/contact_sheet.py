@@ -1,0 +1,35 @@
+"""One picture of what a model will see: some images of each class, after all preparation."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from medrobust.data.dataset import Dataset
+from medrobust.files import replacing
+
+_TILE, _GAP, _CAPTION, _COLUMNS, _MOST_CLASSES = 128, 4, 24, 8, 40
+
+
+def write_contact_sheet(data: Dataset, path: Path) -> None:
+    """Each class shows images from its darkest to its brightest, since a misreading stands out at the ends."""
+    classes = [name for name in data.classes if data.rows.label.eq(name).any()][:_MOST_CLASSES]
+    lines = 2 if len(classes) <= 3 and data.rows.label.value_counts().max() > _COLUMNS else 1
+    band = _CAPTION + lines * (_TILE + _GAP)
+    sheet = Image.new("RGB", (_GAP + _COLUMNS * (_TILE + _GAP), len(classes) * band), "white")
+    pen, font, random = ImageDraw.Draw(sheet), ImageFont.load_default(15), np.random.default_rng(0)
+    for number, name in enumerate(classes):
+        members = np.flatnonzero(data.rows.label == name)
+        rows = random.permutation(members)[:500]
+        rows = rows[data.subset(rows).thumbnails["shades"].mean((1, 2), dtype=np.float32).argsort()]
+        rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), lines * _COLUMNS), dtype=int)]
+        caption = f"{name}{' (positive)' * (name == data.positive)}: {len(members):,} images, darkest first"
+        pen.text((_GAP, number * band + _GAP), " ".join(caption.split()), "black", font)
+        for place, image in enumerate(data.images(rows)):
+            tile = Image.fromarray((255 * image).round().byte().expand(3, -1, -1).permute(1, 2, 0).numpy())
+            resampling = Image.Resampling.NEAREST if data.size < _TILE else Image.Resampling.BILINEAR
+            line, column = divmod(place, _COLUMNS)
+            corner = _GAP + column * (_TILE + _GAP), number * band + _CAPTION + line * (_TILE + _GAP)
+            sheet.paste(tile.resize((_TILE, _TILE), resampling), corner)
+    with replacing(path) as scratch:
+        sheet.save(scratch, "PNG")

@@ -1,0 +1,30 @@
+"""What `check` says of a data set."""
+
+from typing import Any
+
+from medrobust.data.dataset import Dataset
+
+
+def inventory(data: Dataset) -> dict[str, Any]:
+    rows, warnings = data.rows, list(data.warnings)
+    named = rows.group[rows.group != ""]
+    if len(data.classes) < 2:
+        warnings.append(f"There is only the class {data.classes[0]!r}. Training needs at least two.")
+    notes = []
+    if len(data.classes) == 2 and data.positive is None:
+        notes.append("It is not evident which class is the disease. Say so with --positive.")
+    if 0 < len(named) < len(rows):
+        notes.append(f"{len(rows) - len(named):,} images have no group, so each counts as a patient of its own.")
+    if repeats := int(rows["copy"].duplicated().sum()):
+        notes.append(f"{repeats:,} images are copies of others. They stay together in any split.")
+    return {
+        "classes": {name: int(rows.label.eq(name).sum()) for name in data.classes},
+        "groups": named.nunique() or None,
+        "splits": {name: count for name in ("train", "val", "test") if (count := int(rows.split.eq(name).sum()))},
+        "warnings": warnings,
+        "problems": list(data.skipped),
+        "notes": notes,
+        "positive": data.positive,
+        "size": data.size,
+        "channels": data.channels,
+    }
