@@ -72,6 +72,8 @@ SEEN_THROUGH = {
     "softmax by hand": {"after": lambda z: z.exp() / z.exp().sum(1, keepdim=True)},
     "one logit": {"after": lead},
     "one flat logit": {"after": lambda z: lead(z).squeeze(1)},
+    "a squeezed logit": {"after": lambda z: lead(z).squeeze()},
+    "squeezed probabilities": {"after": lambda z: z.softmax(1).squeeze()},
     "saturated sigmoid": {"after": lambda z: (1000 * lead(z)).sigmoid().squeeze(1)},
     "both sides of a sigmoid": {"after": lambda z: torch.cat([1 - (p := (300 * lead(z)).sigmoid()), p], 1)},
     "one column of a softmax": {"after": lambda z: (300 * z).softmax(1)[:, 1]},
@@ -153,7 +155,9 @@ def test_a_model_left_in_training_mode_gives_the_same_figure(trained, images, tr
 
 def test_input_normalised_outside_the_model_is_noticed_or_refused_until_it_is_stated(trained, images, truth):
     x, y = images
-    assert "--normalise" in doubts(unproved(trained.network, images, EPS, quick=True))
+    unstated = mr.audit(trained.network, images, EPS, quick=True)
+    assert "--normalise" in doubts(unstated)
+    assert worst(unstated) == 0
     with pytest.raises(mr.InputError, match="normalisation inside the model"):
         unproved(trained.network, ((x - 0.5) / 0.25, y), EPS)
     stated = unproved(mr.Preprocessed(trained.network, "0.5/0.25"), images, EPS)

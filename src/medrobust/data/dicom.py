@@ -2,6 +2,7 @@
 
 import io
 import logging
+import struct
 import warnings
 import zlib
 from typing import Any
@@ -18,6 +19,7 @@ from medrobust.data.options import Window
 from medrobust.data.shades import shaded, through
 
 _HOUNSFIELD = Window(1023.5, 4095)
+_J2K = b"\xff\x4f\xff\x51"
 
 # Real files break the standard in small ways, and each failed decoder is logged with a traceback.
 warnings.filterwarnings("ignore", module="pydicom")
@@ -58,6 +60,12 @@ def _require_one_frame(file: pydicom.Dataset) -> None:
     if (frames := int(file.get("NumberOfFrames") or 1)) > 1:
         raise ValueError(f"it holds {frames} frames; save each as its own image")
     require_few_pixels(file.Rows, file.Columns)
+    # A compressed frame states a size of its own, and its decoder allocates by that.
+    if (
+        file.file_meta.get("TransferSyntaxUID") in uid.JPEG2000TransferSyntaxes
+        and (start := file.PixelData.find(_J2K)) >= 0
+    ):
+        require_few_pixels(*struct.unpack_from(">II", file.PixelData, start + 8))
 
 
 def _stored(file: pydicom.Dataset) -> NDArray[Any]:

@@ -50,7 +50,7 @@ def audit_model(
         fast = view.net or stack.enter_context(freezer.freeze(scored.logits, first_batch))
         victim = Victim(exact, fast, view.net or Exact(scored.logits))
         other = Exact(surrogate.scored.logits) if surrogate else None
-        budget = 0 if irregularity else settings.seconds_for_proofs(len(cases))
+        budget = 0 if irregularity or (findings.unsure != "").any() else settings.seconds_for_proofs(len(cases))
         cascade = Cascade(scored.logits, findings, settings.norm, like, budget, progress)
         with progress.task(title, passes) as task:
             attacker = Attacker(victim, other, settings, findings, like, batch_size, task)
@@ -90,7 +90,8 @@ def _clean_findings(subject: Subject, settings: AuditSettings, batch_size: int) 
         if not subject.states_preprocessing:
             count = min(_IMAGES_FOR_NORMALISATION, 4 * batch_size)
             x, y = cases.batch(torch.randperm(len(cases)).numpy()[:count], subject.like)
-            doubt = better_normalisation(subject.scored.logits, x, y, batch_size)
+            doubt, is_sure = better_normalisation(subject.scored.logits, x, y, batch_size)
+            findings.unsure[:] = "inconclusive" * is_sure  # these would be the figures of another model
         doubt = doubt or at_chance(findings.predictions, odds, cases.labels, positive)
         findings.doubts += [doubt] * bool(doubt)
     return findings

@@ -40,10 +40,10 @@ def at_chance(predictions: NDArray[Any], odds: NDArray[Any] | None, labels: NDAr
     return ""
 
 
-def better_normalisation(model: nn.Module, x: Tensor, y: Tensor, batch_size: int) -> str:
-    """Why the model seems to expect input that was normalised outside it, or ""."""
+def better_normalisation(model: nn.Module, x: Tensor, y: Tensor, batch_size: int) -> tuple[str, bool]:
+    """Why the model seems to expect input that was normalised outside it, or "", and whether that is all but sure."""
     if x.dim() != 4 or _normalises(model, x[:1]):
-        return ""
+        return "", False
     own = f"{x.mean():.3g}/{max(float(x.std()), 0.01):.3g}"
     imagenet = "imagenet" if x.shape[1] == 3 else "/".join(f"{np.mean(part):.3g}" for part in NAMED["imagenet"])
     trials = {
@@ -54,14 +54,14 @@ def better_normalisation(model: nn.Module, x: Tensor, y: Tensor, batch_size: int
     for name, (now_right, now_loss, now_surprise) in sorted(trials.items(), key=lambda item: item[1][1]):
         gained, lost = int((now_right & ~right).sum()), int((right & ~now_right).sum())
         if surprise > max(0.3, 5 * now_surprise):
-            return f"The model's first batch norm has learned on normalised input, much like {name}. {_ADVICE}"
+            return f"The model's first batch norm has learned on normalised input, much like {name}. {_ADVICE}", True
         is_surely_better = gained > lost and binomtest(gained, gained + lost).pvalue < 0.002 and now_loss < loss
         if (is_surely_better or (gained >= lost and now_loss < loss / 2 and loss > 0.02)) and now_surprise <= surprise:
             return (
                 f"The model does better on normalised input, such as {name}: a loss of {now_loss:.2g} against "
                 f"{loss:.2g}, and {int(now_right.sum())} of {len(y)} right against {int(right.sum())}. {_ADVICE}"
-            )
-    return ""
+            ), is_surely_better
+    return "", False
 
 
 def _trial(model: nn.Module, x: Tensor, y: Tensor, batch_size: int) -> tuple[Tensor, float, float]:
@@ -90,7 +90,7 @@ class _FirstCalls(TorchFunctionMode):
         name = operator_name(func)
         if self.name is None and name in _ARITHMETIC | _LAYERS:
             self.name = name
-        if self.surprise is None and func is F.batch_norm and len(args) > 2 and args[1] is not None:
+        if self.surprise is None and func is F.batch_norm and len(args) > 2 and args[1] is not None and args[1].any():
             units = args[0].transpose(0, 1).flatten(1)
             ratio = (units.var(1, correction=0) + 1e-8) / (args[2] + 1e-8)
             shift = (units.mean(1) - args[1]).square() / (args[2] + 1e-8)

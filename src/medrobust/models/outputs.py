@@ -33,7 +33,7 @@ class Scored:
     cut: int | None = None
     """The model's last softmax or sigmoid, counted from 1, if the output is known to be no more than that."""
     is_plain: bool = True
-    """Whether the output is a bare tensor."""
+    """Whether the output is a bare tensor, with a row for each image even if there is only one."""
     label: int | None = None
     """For a multi-label model, the one output to go by."""
     positive: int | None = None
@@ -70,7 +70,7 @@ class _Scores(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         scored = self._scored
         if self._cut is None:
-            logits = _unsquashed(_numbers(self.model(x)), scored.squash)
+            logits = _unsquashed(_numbers(self.model(x), x.shape[0]), scored.squash)
         else:
             logits = _before_squash(self.model, x, self._cut)
         scores = class_scores(logits if scored.label is None else logits[:, scored.label])
@@ -87,10 +87,11 @@ def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: boo
     with evaluating(model), full_precision(x.device), torch.no_grad(), seeded(0, x.device):
         with _AtSquash() as counter:
             returned = model(x.clone())
-        output = _numbers(returned)
+        output = _numbers(returned, len(x))
         if len(output) != len(x):
             raise InputError(f"The model returns {len(output)} rows for {len(x)} images.")
-        scored = Scored(model, output.shape[1], is_plain=isinstance(returned, Tensor) and returned.dim() <= 2)
+        is_plain = isinstance(returned, Tensor) and returned.dim() <= 2 and model(x[:1].clone()).shape[:1] == (1,)
+        scored = Scored(model, output.shape[1], is_plain=is_plain)
         for squash in (None, "softmax", "sigmoid") if counter.calls else ():
             if kind != ("logits" if squash else "probabilities") and _ends_in(model, x, counter.calls, squash):
                 return replace(scored, squash=squash, cut=counter.calls)
@@ -108,12 +109,14 @@ def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: boo
     return scored
 
 
-def _numbers(output: Any) -> Tensor:
+def _numbers(output: Any, count: int) -> Tensor:
     """(N, width), from a tensor, or the `logits` or first item of whatever holds one."""
     if isinstance(output, Mapping):
         output = output.get("logits", next(iter(output.values())) if len(output) == 1 else output)
     elif isinstance(output, tuple | list) and output:
         output = output[0]
+    if isinstance(output, Tensor) and output.dim() <= 1 and count == 1:
+        output = output.reshape(1, -1)  # `squeeze()` took the batch away
     if not isinstance(output, Tensor) or not output.dim() or sum(side > 1 for side in output.shape[1:]) > 1:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
         raise InputError(f"The model must return scores of shape (N, classes) or (N,), not {found}.")
@@ -133,8 +136,8 @@ def _ends_in(model: nn.Module, x: Tensor, cut: int, squash: str | None) -> bool:
     """Whether the output is just that function of what enters the squash. Made-up logits there cannot saturate."""
     for scale in (0.1, 1.0, 3.0):
         with _AtSquash(cut, scale) as mode:
-            output = _numbers(model(x.clone()))
-        if mode.logits is None or len(mode.logits) != len(x):
+            output = _numbers(model(x.clone()), len(x))
+        if mode.logits is None or mode.logits.numel() % len(x):
             return False
         found, made_up = _unsquashed(output, squash), mode.logits.reshape(len(x), -1)
         if squash != "sigmoid" or found.shape[1] == 1:  # only differences count

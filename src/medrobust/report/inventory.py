@@ -16,7 +16,7 @@ def inventory(data: Dataset) -> dict[str, Any]:
     if 0 < len(named) < len(rows):
         notes.append(f"{len(rows) - len(named):,} images have no group, so each counts as a patient of its own.")
     if repeats := int(rows["copy"].duplicated().sum()):
-        notes.append(f"{repeats:,} images are copies of others. They stay together in any split.")
+        notes.append(f"Copies of other images: {repeats:,}. Copies stay together in any split.")
     return {
         "classes": {name: int(rows.label.eq(name).sum()) for name in data.classes},
         "groups": named.nunique() or None,
