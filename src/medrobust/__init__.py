@@ -11,7 +11,19 @@ from medrobust.version import __version__
 
 if TYPE_CHECKING:
     from medrobust import attacks, bounds, objectives
-    from medrobust.api import Result, audit, check, demo, load_dataset, load_model, predict, study, train, verify
+    from medrobust.api import (
+        Result,
+        audit,
+        check,
+        demo,
+        harden,
+        load_dataset,
+        load_model,
+        predict,
+        study,
+        train,
+        verify,
+    )
     from medrobust.data.dataset import Dataset
     from medrobust.data.decode import read_image
     from medrobust.models.classifier import Classifier
@@ -31,6 +43,7 @@ __all__ = [
     "bounds",
     "check",
     "demo",
+    "harden",
     "load_dataset",
     "load_model",
     "objectives",

@@ -17,12 +17,13 @@ from medrobust.data.phantoms import write_phantoms
 from medrobust.deadline import Deadline
 from medrobust.devices import choose_device
 from medrobust.errors import InputError, require_choice
-from medrobust.evaluation.cases import Data, Selection
+from medrobust.evaluation.cases import Data, Selection, select_cases
 from medrobust.evaluation.provenance import describe_run
 from medrobust.evaluation.request import Reading, Request
 from medrobust.evaluation.requirements import Requirement
 from medrobust.evaluation.results import Results, combine
 from medrobust.evaluation.settings import FIRST, AuditSettings, chosen_attacks
+from medrobust.models.adopting import adopted
 from medrobust.models.classifier import Classifier, load_classifier
 from medrobust.models.onnx_model import OnnxModel
 from medrobust.models.prediction import predict_files
@@ -33,7 +34,8 @@ from medrobust.report.inventory import inventory
 from medrobust.studies.plan import THESIS_LARGEST_EPS, THESIS_METHODS, THESIS_REPEATS, eps_grid, plan_study
 from medrobust.studies.run import run_study
 from medrobust.threat import Threat, parse_eps
-from medrobust.training.job import Job, default_size, prepared_for
+from medrobust.training.job import Job
+from medrobust.training.methods import default_size, prepared_for
 from medrobust.training.recipe import PRESETS, THESIS_EPS, Choices
 
 Eps = float | str
@@ -104,6 +106,7 @@ def train(
     threat: Threat | None = None,
     *,
     start: nn.Module | None = None,
+    classes: str | Sequence[str] | None = None,
     out: str | Path | None = None,
     preset: str = "default",
     seed: int = 0,
@@ -115,17 +118,53 @@ def train(
 ) -> Classifier:
     """Train one model. With `out`, it is saved there, and the same call resumes from the last epoch's checkpoint.
 
-    `start` is a trained model to build on. It is left as it is.
+    `start` is a trained model to build on. It is left as it is. For a state dict, `classes` orders its outputs.
     """
     reporter, where = Progress(progress), choose_device(device)
-    if start is not None and not isinstance(start, Classifier):
-        raise InputError("Training can start only from a model that medrobust saved.")
-    data = prepared_for(preset, method, _require_dataset(data), start, reporter)
-    job = Job.plan(
-        data, method, threat, preset=preset, choices=choices, seed=seed, resplit=resplit, fast=fast, start=start
-    )
-    reporter.say(job.description)
+    job = _job(data, method, threat, start, classes, preset, choices, seed, resplit, fast, reporter)
     return job.run(Path(out) if out else None, where, reporter, method).model
+
+
+def harden(
+    model: nn.Module,
+    data: Dataset,
+    method: str,
+    threat: Threat,
+    *,
+    classes: str | Sequence[str] | None = None,
+    quick: bool = False,
+    budget: float | None = None,
+    out: str | Path | None = None,
+    preset: str = "default",
+    seed: int = 0,
+    resplit: bool = False,
+    device: Device = None,
+    fast: bool = True,
+    progress: bool | None = None,
+    **choices: Unpack[Choices],
+) -> tuple[Classifier, Result]:
+    """Train a copy of `model` further, and audit it before and after on the same test patients."""
+    reporter, where = Progress(progress), choose_device(device)
+    job = _job(data, method, threat, model, classes, preset, choices, seed, resplit, fast, reporter)
+    assert isinstance(job.start, Classifier)
+    ball = job.threat if job.threat.eps else threat
+    select_cases(job.start, job.splits.for_audit, Selection(), reporter)  # fail now if it has seen them all
+    hardened = job.run(Path(out) if out else None, where, reporter, method).model
+    result = audit(
+        {"before": job.start, "after": hardened},
+        job.splits.for_audit,
+        [float(ball.eps) / 2, float(ball.eps)],
+        norm=ball.norm,
+        quick=quick,
+        budget=budget,
+        seed=seed,
+        device=where,
+        fast=fast,
+        progress=progress,
+    )
+    if out:
+        result.save(out)
+    return hardened, result
 
 
 def audit(
@@ -282,6 +321,31 @@ def demo(out: str | Path, *, device: Device = None, progress: bool | None = None
     methods = dict.fromkeys(THESIS_METHODS, Choices(epochs=8)) | {"ibp": Choices(epochs=40)}
     eps, threat = [levels / 255 for levels in (0.5, 1, 2, 3, 4)], Threat(4 / 255)
     return study(data, methods, threat, repeats=1, audit_eps=eps, budget=2, out=out, device=device, progress=progress)
+
+
+def _job(
+    data: Dataset,
+    method: str,
+    threat: Threat | None,
+    start: nn.Module | None,
+    classes: str | Sequence[str] | None,
+    preset: str,
+    choices: Choices,
+    seed: int,
+    resplit: bool,
+    fast: bool,
+    progress: Progress,
+) -> Job:
+    data, first = _require_dataset(data), None
+    if start is not None:
+        first = adopted(start, _names(classes or data.classes), data.positive, data.window)
+        choices = choices if isinstance(start, Classifier) else {**choices, "arch": None}
+    data = prepared_for(preset, method, data, first, progress)
+    job = Job.plan(
+        data, method, threat, preset=preset, choices=choices, seed=seed, resplit=resplit, fast=fast, start=first
+    )
+    progress.say(job.description)
+    return job
 
 
 def _result(parts: Sequence[Results], run: dict[str, object]) -> Result:

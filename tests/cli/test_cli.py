@@ -150,3 +150,19 @@ def test_check_lists_every_problem_and_draws_the_rest(run, table, tmp_path):
     code, out, _ = run(*command, "--skip-bad")
     assert (code, "nodule (positive)" in out) == (0, True)
     assert Image.open(tmp_path / ".check" / "contact-sheet.png").width > 1000
+
+
+def test_a_state_dict_with_one_logit_is_hardened_and_compared(run, phantoms, phantoms_path, tmp_path):
+    nominal = mr.train(phantoms, "nominal", epochs=12, batch_size=32)
+    weights = {k: t.diff(dim=0) if t.shape[:1] == (2,) else t for k, t in nominal.network.state_dict().items()}
+    torch.save(weights, tmp_path / "old.pt")
+    start = "--from", tmp_path / "old.pt", "--arch", "small-cnn", "--normalise", "0.5/0.25"
+    options = "--method", "fast", "--eps", "4/255", "--epochs", 15, "--batch-size", 32, "--quick", "--budget", 0
+    code, out, _ = run("train", phantoms_path, *start, *options, "--out", tmp_path / "run")
+    assert (code, "overlap" in out) == (0, True)
+    before = pd.read_csv(tmp_path / "run" / "images.csv").query("model == 'before'").drop_duplicates("image")
+    x, y = phantoms.split("test").tensors()
+    assert before.verdict.eq("wrong").tolist() == (nominal(x).argmax(1) != y).tolist()
+    gain = pd.read_csv(tmp_path / "run" / "comparisons.csv").query("test == 'worst' and metric == 'accuracy'").iloc[-1]
+    assert (gain.model, gain.ci_low > 0) == ("after", True)
+    assert mr.load_model(tmp_path / "run" / "model.safetensors").positive == "nodule"

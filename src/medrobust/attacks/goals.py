@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from medrobust.engine import Frozen, Score
-from medrobust.models.margin import class_scores, log_odds, margin
+from medrobust.models.margin import class_scores, kl_divergence, log_odds, margin
 
 
 class Goal(NamedTuple):
@@ -48,6 +48,15 @@ def overtaking(y: Tensor, rival: Tensor) -> Goal:
 def odds(of: Tensor, up: Tensor) -> Goal:
     """A class's odds against all the others, raised where `up` and lowered elsewhere."""
     return Goal(_odds, torch.stack([of, 2 * up.long() - 1], 1))
+
+
+def divergence(clean_output: Tensor) -> Goal:
+    """Class probabilities as far as can be from these. It is for training, and is never met."""
+    return Goal(_divergence, clean_output)
+
+
+def _divergence(output: Tensor, clean_output: Tensor) -> Tensor:
+    return kl_divergence(clean_output, output)
 
 
 def _mistake(output: Tensor, y: Tensor) -> Tensor:

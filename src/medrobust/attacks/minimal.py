@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -60,28 +60,48 @@ class MinimumNorm:
 
     def minimise(self, net: Frozen, x: Tensor, goal: Goal, norm: str) -> Tensor:
         unit = Threat(1.0, norm)
-        smallest, point, widest = _Smallest(x, unit), x, unit.size(torch.ones_like(x))
-        radius, momentum = torch.zeros_like(widest), torch.zeros_like(x)
-        # A sparse perturbation improves by changing which pixels it uses, and that takes long, fresh steps.
-        stride, inertia = (2.0, 0.0) if norm == "l1" else (0.6, 0.5)
-        first_goal = _towards_nearest_rival(net, x, goal, unit)
-        for step in range(self.steps):
-            margin, gradient = (first_goal if step < self.steps / 3 else goal).descent(net, point)
-            smallest.note(point, margin)
-            gradient = gradient.nan_to_num_(0, 0, 0)
-            slope = unit.dual_norm(gradient * (torch.where(gradient > 0, 1 - point, point) > 0))
-            # Overshooting a little keeps the iterates crossing the boundary.
-            ease = (1 + math.cos(math.pi * step / self.steps)) / 2
-            change = (margin / slope).nan_to_num(0, torch.inf, 0) + (0.02 * ease + 0.001) * radius
-            if step == 0:
-                radius = change.clamp(1e-6 * widest, 0.05 * widest)
-            else:
-                radius = (radius + change.clamp(-0.3 * radius, radius)).minimum(widest).minimum(1.02 * smallest.size)
-            ball = unit.with_eps(radius)
-            momentum = momentum.mul_(inertia).add_(gradient / per_image(slope.clamp_min(1e-30), x))
-            point = ball.project(ball.step(point, momentum, 1.0 if step == 0 else 0.02 + stride * ease), x)
+        smallest, first_goal = _Smallest(x, unit), _towards_nearest_rival(net, x, goal, unit)
+        # A sparse perturbation has many local optima. Spread steps and then long, greedy ones find different ones.
+        gaits = (_SPREAD, _GREEDY) if norm == "l1" else (_STEADY,)
+        for gait in gaits:
+            last = _walk(net, x, (first_goal, goal), unit, smallest, gait, max(1, self.steps // len(gaits)))
         # Where nothing has crossed, the last point may be only just short.
-        return torch.where(per_image(smallest.size.isfinite(), x), smallest.points, point)
+        return torch.where(per_image(smallest.size.isfinite(), x), smallest.points, last)
+
+
+class _Gait(NamedTuple):
+    stride: float
+    inertia: float
+    is_spread: bool = False
+    """Along the gradient itself, and not the ball's own steepest direction."""
+
+
+_STEADY, _SPREAD, _GREEDY = _Gait(0.6, 0.5), _Gait(1.0, 0.0, is_spread=True), _Gait(2.0, 0.0)
+
+
+def _walk(
+    net: Frozen, x: Tensor, goals: tuple[Goal, Goal], unit: Threat, smallest: _Smallest, gait: _Gait, steps: int
+) -> Tensor:
+    """From the clean image, after the first goal for a third of the steps. Returns the last point."""
+    point, widest = x, unit.size(torch.ones_like(x))
+    radius, momentum = torch.zeros_like(widest), torch.zeros_like(x)
+    for step in range(steps):
+        margin, gradient = goals[step >= steps / 3].descent(net, point)
+        smallest.note(point, margin)
+        gradient = gradient.nan_to_num_(0, 0, 0)
+        slope = unit.dual_norm(gradient * (torch.where(gradient > 0, 1 - point, point) > 0))
+        # Overshooting a little keeps the iterates crossing the boundary.
+        ease = (1 + math.cos(math.pi * step / steps)) / 2
+        change = (margin / slope).nan_to_num(0, torch.inf, 0) + (0.02 * ease + 0.001) * radius
+        if step == 0:
+            radius = change.clamp(1e-6 * widest, 0.05 * widest)
+        else:
+            radius = (radius + change.clamp(-0.3 * radius, radius)).minimum(widest).minimum(1.02 * smallest.size)
+        ball = unit.with_eps(radius)
+        mover = Threat(radius.minimum(radius.sqrt()), "l2") if gait.is_spread else ball
+        momentum = momentum.mul_(gait.inertia).add_(gradient / per_image(slope.clamp_min(1e-30), x))
+        point = ball.project(mover.step(point, momentum, 1.0 if step == 0 else 0.02 + gait.stride * ease), x)
+    return point
 
 
 def _towards_nearest_rival(net: Frozen, x: Tensor, goal: Goal, unit: Threat) -> Goal:

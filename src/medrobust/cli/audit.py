@@ -1,14 +1,11 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import medrobust as mr
 from medrobust.cli import inputs, options
 from medrobust.cli.output import conclude
-
-if TYPE_CHECKING:
-    from torch import nn
 
 _PASSED_ON = (
     *("norm", "attacks", "quick", "steps", "budget", "smooth", "smooth_samples", "outputs", "output_index", "classes"),
@@ -33,21 +30,13 @@ def audit(
     arch: Annotated[
         str | None, Option(metavar="NAME", help="A state dict's network: a timm or torchvision name.")
     ] = None,
-    normalise: Annotated[
-        str | None,
-        Option(
-            "--normalise",
-            "--normalize",
-            metavar="HOW",
-            help="What the model expects: none, imagenet, 0-255 or MEAN/STD.",
-        ),
-    ] = None,
+    normalise: options.Normalise = None,
     bgr: Annotated[bool, Option("--bgr", help="The model takes blue first.")] = False,
     outputs: Annotated[str, Option(metavar="auto|logits|probabilities", help="What the model returns.")] = "auto",
     output_index: Annotated[
         int | None, Option(metavar="N", help="The output to audit, of a multi-label model.")
     ] = None,
-    classes: Annotated[str | None, Option(metavar="C,C", help="In the order of the model's outputs.")] = None,
+    classes: options.Classes = None,
     threshold: Annotated[
         list[float] | None, Option(metavar="P", help="The positive class's probability, from which it is the answer.")
     ] = None,
@@ -74,12 +63,10 @@ def audit(
     **source: Any,
 ) -> None:
     """Attack a model on images that it has not learned from, prove what can be proved, and write a report."""
-    given, size = locals(), source["size"]
-    if arch and size is None:  # a state dict does not say what size it takes, so the data has to
-        size = inputs.dataset_for(given, positive=None, warn=False).size if data.suffix == ".npz" else 224
-    loaded = {name: _load(path, given, size) for name, path in zip(_names(models), models, strict=True)}
-    first = next(iter(loaded.values()))
-    own: Any = first.model if isinstance(first, mr.Preprocessed) else first
+    given = locals()
+    size = inputs.size_for_state_dict(given)
+    loaded = {name: inputs.model_from(path, given, size) for name, path in zip(_names(models), models, strict=True)}
+    own = inputs.unwrapped(next(iter(loaded.values())))
     if source["size"] not in (None, own.size):
         raise mr.InputError(f"{models[0]} takes images of {own.size} px, so --size cannot be {size}.")
     dataset = inputs.dataset_for(given, own, positive=None)
@@ -91,30 +78,12 @@ def audit(
         positive=source["positive"],
         require=require or (),
         threshold=threshold or None,
-        surrogate=_load(surrogate, given, own.size) if surrogate else None,
+        surrogate=inputs.model_from(surrogate, given, own.size) if surrogate else None,
         progress=True,
         **{name: given[name] for name in _PASSED_ON},
     )
     result.save(out)
     conclude(result, out)
-
-
-def _load(path: Path, given: dict[str, Any], size: int | None) -> "nn.Module":
-    """The options about preprocessing apply to the models that do not hold their own."""
-    from medrobust.models.file import is_model_file
-
-    if is_model_file(path):
-        return mr.load_model(path)
-    arch = None if path.suffix.lower() == ".onnx" else given["arch"]
-    model = mr.load_model(path, arch=arch, size=size or 224)
-    if given["normalise"] is not None:
-        return mr.Preprocessed(model, given["normalise"], bgr=given["bgr"])
-    if arch or given["bgr"]:
-        raise mr.InputError(
-            f"{path} does not say how its input was normalised, and a wrong guess makes it look robust. "
-            "Give --normalise: imagenet, 0-255, MEAN/STD, or none for pixels in [0, 1]."
-        )
-    return model
 
 
 def _names(paths: list[Path]) -> list[str]:

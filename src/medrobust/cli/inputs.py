@@ -2,13 +2,27 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import medrobust as mr
 from medrobust.cli import options
 
+if TYPE_CHECKING:
+    from torch import nn
+
 _RUN_OPTIONS = ("out", "preset", "seed", "resplit", "device", "fast")
-_CHOICES = ("arch", "pretrained", "epochs", "batch_size", "learning_rate", "augment", "bound_weight", "temper")
+_CHOICES = (
+    "arch",
+    "pretrained",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "augment",
+    "bound_weight",
+    "temper",
+    "rivals",
+)
 
 
 def with_data_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -46,3 +60,34 @@ def training_arguments(given: dict[str, Any], start: Any = None) -> dict[str, An
     size = {"size": THESIS_SIZE} if thesis and given["source"]["size"] is None and start is None else {}
     arguments = {"data": dataset_for(given, start, **size), "threat": threat, "progress": True}
     return arguments | {name: given[name] for name in _RUN_OPTIONS + _CHOICES}
+
+
+def model_from(path: Path, given: dict[str, Any], size: int | None) -> "nn.Module":
+    """The options about preprocessing apply to the models that do not hold their own."""
+    from medrobust.models.file import is_model_file
+
+    if is_model_file(path):
+        return mr.load_model(path)
+    arch = None if path.suffix.lower() == ".onnx" else given["arch"]
+    model = mr.load_model(path, arch=arch, size=size or 224)
+    if given["normalise"] is not None:
+        return mr.Preprocessed(model, given["normalise"], bgr=given.get("bgr", False))
+    if arch or given.get("bgr", False):
+        raise mr.InputError(
+            f"{path} does not say how its input was normalised, and a wrong guess makes it look robust. "
+            "Give --normalise: imagenet, 0-255, MEAN/STD, or none for pixels in [0, 1]."
+        )
+    return model
+
+
+def size_for_state_dict(given: dict[str, Any]) -> int | None:
+    """A state dict does not say what size it takes, so the user or the data has to."""
+    size: int | None = given["source"]["size"]
+    if size is None and given["arch"] and given["data"].suffix == ".npz":
+        return dataset_for(given, positive=None, warn=False).size
+    return size
+
+
+def unwrapped(model: "nn.Module | None") -> Any:
+    """The part that knows its images' size."""
+    return model.model if isinstance(model, mr.Preprocessed) else model

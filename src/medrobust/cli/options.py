@@ -51,6 +51,14 @@ BoundWeight = Annotated[
 Temper = Annotated[
     float | None, Option(metavar="0..1", help="With a bound: how much less hopeless images count. Default: 0.")
 ]
+Rivals = Annotated[int | None, Option(metavar="N", help="With arub: linearise only the N nearest rival classes.")]
+Normalise = Annotated[
+    str | None,
+    Option(
+        "--normalise", "--normalize", metavar="HOW", help="What the model expects: none, imagenet, 0-255 or MEAN/STD."
+    ),
+]
+Classes = Annotated[str | None, Option(metavar="C,C", help="In the order of the model's outputs.")]
 Resplit = Annotated[bool, Option("--resplit", help="Ignore the split that the data declares, and draw a new one.")]
 
 

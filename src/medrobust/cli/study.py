@@ -33,6 +33,7 @@ def study(
     augment: options.Augment = None,
     bound_weight: options.BoundWeight = None,
     temper: options.Temper = None,
+    rivals: options.Rivals = None,
     resplit: options.Resplit = False,
     seed: options.Seed = 0,
     device: options.Device = "auto",

@@ -5,9 +5,11 @@ from typer import Option
 
 import medrobust as mr
 from medrobust.cli import inputs, options
+from medrobust.cli.output import conclude
 
 _METHODS = (
-    "nominal, fgsm, pgd or arub. For proofs: ibp, mtl-ibp, pvt, pvt-direct, wong-kolter, rub or smooth. "
+    "nominal, fgsm, fast, pgd, arub, trades, mart, mpadvt or distill. "
+    "For proofs: ibp, mtl-ibp, pvt, pvt-direct, wong-kolter, rub or smooth. "
     "On a trained model: verifier or rub-head. M:NORM names a ball, as in arub:l1."
 )
 
@@ -19,7 +21,13 @@ def train(
     out: options.Out,
     eps: options.TrainingEps = None,
     norm: options.Norm = "linf",
-    start: Annotated[Path | None, Option("--from", metavar="MODEL", help="A trained model to build on.")] = None,
+    start: Annotated[
+        Path | None, Option("--from", metavar="MODEL", help="A trained model to harden, and compare with.")
+    ] = None,
+    normalise: options.Normalise = None,
+    classes: options.Classes = None,
+    quick: options.Quick = False,
+    budget: options.Budget = None,
     preset: options.Preset = "default",
     arch: options.Arch = None,
     pretrained: options.Pretrained = True,
@@ -29,6 +37,7 @@ def train(
     augment: options.Augment = None,
     bound_weight: options.BoundWeight = None,
     temper: options.Temper = None,
+    rivals: options.Rivals = None,
     resplit: options.Resplit = False,
     seed: options.Seed = 0,
     device: options.Device = "auto",
@@ -36,9 +45,16 @@ def train(
     **source: Any,
 ) -> None:
     """Train one model. The same command resumes an interrupted run."""
-    model = mr.load_model(start) if start else None
-    arguments = inputs.training_arguments(locals(), model)
-    mr.train(method=method, start=model, **arguments)
+    given, result = locals(), None
+    model = inputs.model_from(start, given, inputs.size_for_state_dict(given)) if start else None
+    arguments = inputs.training_arguments(given, inputs.unwrapped(model))
+    # A verifier changes no answer, and rub-head's ε is not one of images.
+    if model is None or arguments["threat"] is None or method.partition(":")[0] in ("verifier", "rub-head"):
+        mr.train(method=method, start=model, classes=classes, **arguments)
+    else:
+        result = mr.harden(model, method=method, classes=classes, quick=quick, budget=budget, **arguments)[1]
     print(f"Model: {out / 'model.safetensors'}")
     if method == "smooth":
         print(f"Certify it with: medrobust audit ... --smooth {arguments['threat'].eps:g}")
+    if result:
+        conclude(result, out)

@@ -70,15 +70,20 @@ class Store:
         return bool((self.index["channels"] == 3).any())
 
     def read(self, slots: NDArray[Any], channels: int, device: torch.device) -> Tensor:
-        """Float32 images in [0, 1]. They travel to the device as integers."""
-        batch = np.empty((len(slots), channels, self.size, self.size), self._dtype)
+        """Float32 images in [0, 1]. They travel to a GPU as integers."""
+        # NumPy asks for huge pages, which spares a large batch most of its page faults.
+        batch = np.empty(
+            (len(slots), channels, self.size, self.size), np.float32 if device.type == "cpu" else self._dtype
+        )
         for out, slot, depth in zip(batch, slots, self.index["bytes"][slots], strict=True):
             raw = self._pixels[self._bounds[slot] : self._bounds[slot + 1]]
-            out[...] = (raw.view(np.uint16) if depth == 2 else raw).reshape(-1, self.size, self.size)
-            if depth < batch.itemsize:
-                out *= 257
+            picture = (raw.view(np.uint16) if depth == 2 else raw).reshape(-1, self.size, self.size)
+            if device.type == "cpu":
+                np.divide(picture, np.float32(2 ** (8 * int(depth)) - 1), out=out)
+            else:
+                np.multiply(picture, self._dtype(257 if depth < batch.itemsize else 1), out=out)
         pixels = torch.from_numpy(batch)
-        return to_unit(pixels.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else pixels)
+        return pixels if device.type == "cpu" else to_unit(pixels.pin_memory().to(device, non_blocking=True))
 
 
 def cache_folder() -> Path:

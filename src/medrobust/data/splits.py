@@ -1,5 +1,6 @@
 """Stratified splits that keep each patient, lesion and picture on one side."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,11 @@ class Splits(NamedTuple):
     train: Dataset
     val: Dataset
     test: Dataset
+
+    @property
+    def for_audit(self) -> Dataset:
+        """The whole test side, whatever the data itself once called these rows."""
+        return replace(self.test, rows=self.test.rows.assign(split="test"))
 
 
 def make_splits(data: Dataset, seed: int, *, resplit: bool = False) -> Splits:

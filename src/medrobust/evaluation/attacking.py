@@ -127,7 +127,8 @@ class Attacker:
         for number in np.flatnonzero(places < len(findings.grid)):
             witness = Witness(int(rows[number]), float(findings.grid[places[number]]), points[number], title)
             self._keep_example(witness, x[number])
-            if sum(kept.by == title for kept in findings.witnesses) < _WITNESSES_PER_ATTACK:
+            was_proved = findings.proofs is not None and findings.proofs.by[witness.row, places[number]] != ""
+            if was_proved or sum(kept.by == title for kept in findings.witnesses) < _WITNESSES_PER_ATTACK:
                 findings.witnesses.append(witness._replace(attacked=witness.attacked.clone()))
 
     def _named(self, name: str) -> Search | Minimiser:

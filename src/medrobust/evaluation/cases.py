@@ -110,9 +110,14 @@ def select_cases(model: nn.Module, data: Data, selection: Selection, progress: P
     classes = ours.classes if ours else selection.classes and tuple(selection.classes)
     if selection.classes and len(set(selection.classes)) != len(selection.classes):
         raise InputError(f"The classes {', '.join(selection.classes)} name one twice.")
+    # Someone may have wrapped a Classifier, and it has still seen what it has seen.
+    records = [module.record for module in model.modules() if isinstance(module, Classifier)]
     if isinstance(data, Dataset):
         sized = next((m for m in model.modules() if isinstance(m, OnnxModel | Loaded)), None) or ours
-        part = data.split(split) if split != "test" or len(data.split(split)) else data
+        part = data.split(split)
+        if split == "test" and not len(part):
+            # Without a record, the data's own word on what was trained on is all there is to go by.
+            part = data.split("val") if len(data.split("val")) and not any(records) else data
         part = prepared_for_model(part, sized, progress) if sized else part
         cases = _from_dataset(with_classes(part, classes or part.classes), selection)
     else:
@@ -123,8 +128,6 @@ def select_cases(model: nn.Module, data: Data, selection: Selection, progress: P
         return cases
     if not len(cases):
         raise InputError(f"{cases.source} has no images to audit.")
-    # Someone may have wrapped a Classifier, and it has still seen what it has seen.
-    records = [module.record for module in model.modules() if isinstance(module, Classifier)]
     seen = np.zeros(len(cases), bool)
     for record in filter(None, records):
         seen |= record.covers(cases.rows, part.thumbnails if isinstance(data, Dataset) else tensor_thumbnails(data[0]))
@@ -150,7 +153,7 @@ def in_common(each: list[Cases]) -> list[Cases]:
 
 def set_validation_aside(each: list[Cases], declared: list[Cases], seed: int) -> tuple[list[Cases], list[Cases]]:
     """The images to audit, and others to fit a threshold on: the data's own, or else some patients taken out."""
-    if len(declared[0]):
+    if len(declared[0]) and not each[0].rows.unit.isin(declared[0].rows.unit).any():
         return each, declared
     aside = draw_units(each[0].rows.assign(label=each[0].labels), _VALIDATION_SHARE, np.random.default_rng(seed))
     return [cases.subset(~aside) for cases in each], [cases.subset(aside) for cases in each]

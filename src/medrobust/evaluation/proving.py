@@ -67,6 +67,7 @@ class Cascade:
         seconds = self._prover.linear_seconds(self._like.device)
         methods = self._methods(seconds)
         fresh, self._checked = self._findings.witnesses[self._checked :][::-1], len(self._findings.witnesses)
+        fresh.sort(key=lambda witness: self._proofs.by[witness.row, np.searchsorted(self._grid, witness.eps)] == "")
         self._cross_check(fresh[: min(_MOST_CHECKED, max(1, int(self._budget / 50 / seconds)))], methods)
         stages = {name: partial(self._bound, method.bound) for name, method in methods.items()}
         reasons = {

@@ -50,6 +50,10 @@ class Subject:
         if label is not None:
             if not 0 <= label < scored.width:
                 raise InputError(f"The model has {scored.width} outputs, counted from 0, so none is number {label}.")
+            if scored.squash == "softmax":
+                raise InputError(
+                    "The model's outputs sum to one, so it is not multi-label. Use --positive and --threshold."
+                )
             scored = replace(scored, label=label)
         own = model.threshold if isinstance(model, Classifier) and model.threshold != 0.5 else None
         return cls(scored, cases.named(scored.classes), like[:2], own)
@@ -93,6 +97,10 @@ class Subject:
         return self._at_odds(float(last - 1e-4 * max(1, abs(last))))
 
     def _at_odds(self, odds: float) -> "Subject":
+        if self.scored.squash == "sigmoid" and self.scored.width > 1 and self.scored.label is None:
+            raise InputError(
+                "Each output is a probability of its own. Say which has the threshold with --output-index."
+            )
         cases = self.cases if self.scored.classes == 2 else self.cases.against_the_rest()
         probability = float(torch.tensor(odds, dtype=torch.float64).sigmoid())
         return Subject(self.scored.deciding_at(self._positive(), odds), cases, self.like, probability)

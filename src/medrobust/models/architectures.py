@@ -9,6 +9,9 @@ from torch import nn
 
 from medrobust.errors import InputError
 from medrobust.models import provable
+from medrobust.models.preprocessing import NAMED
+
+TORCHVISION = "torchvision:"
 
 
 class Shape(NamedTuple):
@@ -71,7 +74,19 @@ def default_architecture(size: int) -> str:
 
 
 def build(name: str, shape: Shape, *, pretrained: bool) -> Built:
+    if name.startswith(TORCHVISION):
+        return _torchvision(name.removeprefix(TORCHVISION), shape, pretrained)
     return ARCHITECTURES[name](shape, pretrained) if name in ARCHITECTURES else _timm(name, shape, pretrained)
+
+
+def _torchvision(name: str, shape: Shape, pretrained: bool) -> Built:
+    from torchvision import models
+
+    if name not in models.list_models(models):
+        raise InputError(f"torchvision has no classifier named {name!r}.")
+    if pretrained or shape.channels != 3:
+        raise InputError(f"torchvision's {name} is for colour images and weights that you have. Use timm's otherwise.")
+    return Built(models.get_model(name, num_classes=shape.classes), *NAMED["imagenet"])
 
 
 def _timm(name: str, shape: Shape, pretrained: bool) -> Built:

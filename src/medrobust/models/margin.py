@@ -57,3 +57,9 @@ def log_odds(output: Tensor, of: Tensor) -> Tensor:
 def nearest_rivals(scores: Tensor, y: Tensor, most: int) -> Tensor:
     """(N, at most `most`): the other classes, by falling score."""
     return scores.scatter(1, y[:, None], -torch.inf).topk(min(most, scores.shape[1] - 1)).indices
+
+
+def kl_divergence(output: Tensor, other: Tensor) -> Tensor:
+    """KL(p ‖ q) of two outputs' class probabilities, (N,)."""
+    p, q = (class_scores(scores).log_softmax(1) for scores in (output, other))
+    return (p.exp() * (p - q)).sum(1)

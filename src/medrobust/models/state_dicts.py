@@ -1,9 +1,8 @@
 """Weights that someone else saved, put into a network that they name."""
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from medrobust.data.formats import read_bytes
 from medrobust.errors import InputError
-from medrobust.models.architectures import Shape, build
+from medrobust.models.architectures import TORCHVISION, Shape, build
 
 _HOLDERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 # A Lightning module keeps these beside its network. They play no part in a prediction.
@@ -22,9 +21,9 @@ _BYSTANDERS = ("loss", "criterion", "metric")
 class Loaded(nn.Module):
     """A network with the size and channels of the images that it is meant for."""
 
-    def __init__(self, network: nn.Module, size: int, channels: int) -> None:
+    def __init__(self, network: nn.Module, arch: str, size: int, channels: int) -> None:
         super().__init__()
-        self.network, self.size, self.channels = network, size, channels
+        self.network, self.arch, self.size, self.channels = network, arch, size, channels
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)  # type: ignore[no-any-return]
@@ -35,37 +34,32 @@ def load_weights(path: Path, arch: str, size: int) -> Loaded:
     weights, problems = _read(path), []
     kernels = [tensor for name, tensor in weights.items() if tensor.dim() == 4 and name.endswith("weight")]
     channels = next((kernel.shape[1] for kernel in kernels if kernel.shape[1] == 3), 1)
+
+    def make(name: str, classes: int) -> nn.Module:
+        return build(name, Shape(channels, size, classes), pretrained=False).network
+
     with torch.random.fork_rng([]):
-        for make in _makers(arch, size, channels):
+        for name in _candidates(arch, channels):
             # The classifier is the layer whose shape follows the number of classes.
-            with torch.device("meta"):
-                few, more = (make(classes).state_dict() for classes in (2, 3))
+            few, more = (make(name, classes).state_dict() for classes in (2, 3))
             own = _without_prefix(weights, few)
-            head = next((name for name in few if few[name].shape != more[name].shape and name in own), None)
-            network = make(len(own[head]) if head else 2)
+            head = next((key for key in few if few[key].shape != more[key].shape and key in own), None)
+            network = make(name, len(own[head]) if head else 2)
             try:
                 network.load_state_dict(own)
-                return Loaded(network, size, channels).eval()
+                return Loaded(network, name, size, channels).eval()
             except RuntimeError as error:
                 problems.append(" ".join(str(error).split()[6:])[:300])
     raise InputError(f"{path} does not hold the weights of a {arch}. {min(problems, key=len)}")
 
 
-def _makers(arch: str, size: int, channels: int) -> Iterator[Any]:
+def _candidates(arch: str, channels: int) -> list[str]:
     """timm and torchvision share many names, but not always their layers' names."""
+    from timm import is_model
     from torchvision import models
 
-    name = arch.removeprefix("torchvision:")
-    in_torchvision = name in models.list_models(models)
-    if name == arch:
-        from timm import is_model
-
-        if is_model(name) or not in_torchvision:
-            yield lambda classes: build(name, Shape(channels, size, classes), pretrained=False).network
-    if in_torchvision:
-        yield lambda classes: models.get_model(name, num_classes=classes)
-    elif name != arch:
-        raise InputError(f"torchvision has no classifier named {name!r}.")
+    in_torchvision = arch in models.list_models(models) and channels == 3
+    return [arch] * (is_model(arch) or not in_torchvision) + [TORCHVISION + arch] * in_torchvision
 
 
 def _read(path: Path) -> dict[str, Tensor]:

@@ -1,13 +1,16 @@
 """Training methods. Each is an nn.Module, `(model, x, y) -> loss`, that works in anyone's loop."""
 
 from medrobust.objectives.adversarial import FGSM, PGD
-from medrobust.objectives.arub import ARUB
+from medrobust.objectives.arub import ARUB, ARUBMultiLabel, ARUBSquaredError
 from medrobust.objectives.base import Objective
+from medrobust.objectives.distill import Distill
+from medrobust.objectives.divergence import MART, TRADES
 from medrobust.objectives.interval import IBP, MTLIBP
 from medrobust.objectives.nominal import Nominal
 from medrobust.objectives.pvt import PVT, DirectPVT, VerifierAlone
 from medrobust.objectives.rub import RUB, RUBHead
 from medrobust.objectives.smooth import Smooth
+from medrobust.objectives.varied import Fast, MPAdvT
 from medrobust.objectives.wong_kolter import WongKolter
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -15,6 +18,11 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "fgsm": FGSM,
     "pgd": PGD,
     "arub": ARUB,
+    "fast": Fast,
+    "trades": TRADES,
+    "mart": MART,
+    "mpadvt": MPAdvT,
+    "distill": Distill,
     "ibp": IBP,
     "mtl-ibp": MTLIBP,
     "wong-kolter": WongKolter,
@@ -30,12 +38,19 @@ __all__ = [
     "ARUB",
     "FGSM",
     "IBP",
+    "MART",
     "MTLIBP",
     "OBJECTIVES",
     "PGD",
     "PVT",
     "RUB",
+    "TRADES",
+    "ARUBMultiLabel",
+    "ARUBSquaredError",
     "DirectPVT",
+    "Distill",
+    "Fast",
+    "MPAdvT",
     "Nominal",
     "Objective",
     "RUBHead",

@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from medrobust.attacks import Descent
-from medrobust.attacks.goals import mistake
-from medrobust.engine import Freezer
+from medrobust.attacks.goals import Goal, mistake
+from medrobust.engine import Freezer, Frozen
 from medrobust.objectives.base import Objective, unwrapped
 from medrobust.threat import Threat
 
@@ -34,8 +34,14 @@ class PGD(Objective):
         self._freezer.planned_passes = steps * self.attack.passes
 
     def perturb(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        with self._freezer.freeze(unwrapped(model), x, self.attack.passes) as frozen:
-            return self.attack.perturb(frozen, x.detach(), mistake(y), self.threat)
+        return self.attacked(self.attack, model, x, y, self.threat)
+
+    def goal(self, frozen: Frozen, x: Tensor, y: Tensor) -> Goal:
+        return mistake(y)
+
+    def attacked(self, attack: Descent, model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        with self._freezer.freeze(unwrapped(model), x, attack.passes) as frozen:
+            return attack.perturb(frozen, x.detach(), self.goal(frozen, x, y), threat)
 
 
 class FGSM(PGD):

@@ -43,6 +43,8 @@ class Objective(nn.Module):
     """The image size to shrink to, unless the user chose one."""
     keeps: ClassVar[Literal["features", "model"] | None] = None
     """What it leaves as it is, if it builds on a trained model."""
+    has_teacher: ClassVar[bool] = False
+    """Whether it learns from a trained model's answers. An ordinary one is trained first, unless one is given."""
 
     def __init__(self, threat: Threat, *, fast: bool = True) -> None:
         super().__init__()
@@ -79,8 +81,11 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def forward(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        batch = self.arguments(model, x, y.reshape(-1).long())
+        batch = self.arguments(model, x, self.labels(y, x))
         return self._engine(self.loss, self, model, *batch) if self._engine else self.loss(model, *batch)
+
+    def labels(self, y: Tensor, x: Tensor) -> Tensor:
+        return y.reshape(-1).long()
 
     def arguments(self, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         """What `loss` takes after the network. All that may change between steps is here, so it never recompiles."""

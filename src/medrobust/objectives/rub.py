@@ -44,6 +44,7 @@ class RUBHead(RUB):
 
     traits = Traits(3)
     keeps = "features"
+    has_teacher = True
     pace = Pace(least_steps=150, least_epochs=3, pretrained_rate=1e-3)
     trial = "features"
     architecture = None

@@ -27,7 +27,7 @@ def run_study(
             title = f"{name}, repeat {repeat}" if several else name
             with progress.portion(whole, training_cost):
                 trained = job.run(folder, device, progress, title)
-            cases = select_cases(trained.model, job.splits.test, Selection(), progress)
+            cases = select_cases(trained.model, job.splits.for_audit, Selection(), progress)
             with progress.portion(whole, audit_cost):
                 seeded = replace(settings, seed=job.seed, smooth=job.objective().noise)
                 findings = audit_model(Subject.of(trained.model, cases, device), seeded, progress, f"Attacking {title}")

@@ -1,7 +1,7 @@
 """One model to train: from a method's name and the data to a finished Classifier."""
 
 import copy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +10,10 @@ import torch
 from medrobust.bounds import UnboundableError
 from medrobust.data.classes import require_positive_class
 from medrobust.data.dataset import Dataset
-from medrobust.data.loading import prepared_as
 from medrobust.data.splits import Splits, make_splits
 from medrobust.devices import autotuned, seeded
 from medrobust.engine import Exact
-from medrobust.errors import InputError, require_choice
-from medrobust.evaluation.cases import prepared_for_model, with_classes
+from medrobust.errors import InputError
 from medrobust.models.classifier import Classifier
 from medrobust.models.file import weights_digest
 from medrobust.models.record import Record
@@ -25,7 +23,8 @@ from medrobust.progress import Progress
 from medrobust.threat import Threat
 from medrobust.training.folder import RunFolder
 from medrobust.training.loop import Trainer
-from medrobust.training.recipe import THESIS_EPS, THESIS_SIZE, Choices, Recipe, make_recipe
+from medrobust.training.methods import resolve_method
+from medrobust.training.recipe import Choices, Recipe, make_recipe
 
 
 class Trained(NamedTuple):
@@ -76,7 +75,7 @@ class Job:
             choices = {**choices, "arch": start.arch}
         elif kind.keeps == "model":
             raise InputError(f"The method {name} needs a trained model to work on: give it with --from.")
-        elif kind.keeps:
+        elif kind.has_teacher:
             first = cls("nominal", Threat(0.0), splits, make_recipe(preset, splits.train, choices, Nominal), seed, fast)
         job = cls(name, threat, splits, make_recipe(preset, splits.train, choices, kind), seed, fast, start or first)
         job.rehearse()
@@ -104,22 +103,17 @@ class Job:
 
     @property
     def description(self) -> str:
-        train, val, test = self.splits
+        (train, val, test), recipe = self.splits, self.recipe
         groups = "groups kept together" if train.rows.group.ne("").any() else "no patient or lesion groups given"
         classes = ", ".join(f"{name} (positive)" if name == train.positive else name for name in train.classes)
         return (
             f"{train.name}: {len(train)} training, {len(val)} validation and {len(test)} test images; {groups}\n"
             f"Classes: {classes}\n"
-            f"{self.recipe_description}"
+            f"{recipe.arch} at {train.size} px, {recipe.epochs} epochs of {recipe.steps_per_epoch} steps"
         )
 
-    @property
-    def recipe_description(self) -> str:
-        recipe, size = self.recipe, self.splits.train.size
-        return f"{recipe.arch} at {size} px, {recipe.epochs} epochs of {recipe.steps_per_epoch} steps"
-
     def objective(self) -> Objective:
-        given = {"weight": self.recipe.bound_weight, "temper": self.recipe.temper}
+        given = {"weight": self.recipe.bound_weight, "temper": self.recipe.temper, "rivals": self.recipe.rivals}
         options = {name: value for name, value in given.items() if value is not None}
         return OBJECTIVES[self.method](self.threat, fast=self.fast, **options)
 
@@ -177,38 +171,3 @@ class Job:
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"{self.recipe.arch} cannot take images of {train.size} pixels: {error}") from error
         return model
-
-
-def resolve_method(method: str, threat: Threat | None, preset: str) -> tuple[str, Threat]:
-    name, _, norm = method.partition(":")
-    require_choice("method", name, OBJECTIVES)
-    if threat is None and preset == "thesis":
-        threat = Threat(THESIS_EPS)
-    if not OBJECTIVES[name].is_robust:
-        return name, Threat(0.0, norm or "linf")
-    if threat is None or not threat.eps > 0:
-        raise InputError(f"The method {name} needs an ε above zero to train against, such as --eps 1/255.")
-    own = OBJECTIVES[name].norm
-    if own and (norm or threat.norm) != own and (norm or threat.norm != "linf"):  # L∞ is what no choice looks like
-        raise InputError(f"The method {name} works only in the {own} ball. Write {name}:{own}.")
-    threat = Threat(float(threat.eps), own or norm or threat.norm)
-    threat.require_plausible()
-    return name, threat
-
-
-def prepared_for(preset: str, method: str, data: Dataset, start: Classifier | None, progress: Progress) -> Dataset:
-    """At the size that the start, the method or the preset calls for. The last two give way to the user's choice."""
-    if start is not None:
-        if data.size_was_chosen and data.size != start.size:
-            raise InputError(f"The model to start from takes {start.size} px, so the size cannot be {data.size}.")
-        return replace(
-            with_classes(prepared_for_model(data, start, progress), start.classes),
-            positive=start.positive,
-        )
-    size = data.size if data.size_was_chosen else default_size(preset, method, data.size)
-    return prepared_as(data, size, 3 if preset == "thesis" else data.channels, data.window, progress)
-
-
-def default_size(preset: str, method: str, own: int) -> int:
-    size = THESIS_SIZE if preset == "thesis" else own
-    return min(size, OBJECTIVES.get(method.partition(":")[0], Objective).largest_size or size)

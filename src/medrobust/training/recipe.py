@@ -8,7 +8,7 @@ from medrobust.data.batches import AUGMENTATIONS
 from medrobust.data.dataset import Dataset
 from medrobust.errors import InputError, require_choice, require_positive
 from medrobust.models.architectures import WITHOUT_WEIGHTS, default_architecture
-from medrobust.objectives import Objective
+from medrobust.objectives import ARUB, Objective
 from medrobust.objectives.bounded import Bounded
 
 PRESETS = ("default", "thesis")
@@ -31,6 +31,7 @@ class Choices(TypedDict, total=False):
     augment: str | None
     bound_weight: float | None
     temper: float | None
+    rivals: int | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Recipe:
     gradient_clip: float = 1.0
     bound_weight: float | None = None
     temper: float | None = None
+    rivals: int | None = None
 
     @property
     def steps(self) -> int:
@@ -90,7 +92,7 @@ def make_recipe(preset: str, train: Dataset, choices: Choices, method: type[Obje
     # Skin and fundus photographs have no way up. Grey scans do.
     augment = chosen.get("augment", "turns" if train.store.has_colour else "none" if thesis else "shifts")
     require_choice("augmentation", augment, AUGMENTATIONS)
-    of_bounds: dict[str, Any] = {
-        name: chosen.get(name) for name in ("bound_weight", "temper") if issubclass(method, Bounded)
-    }
-    return Recipe(preset, arch, pretrained, epochs, batch_size, steps_per_epoch, rate, augment, **of_bounds)
+    # In a study each of these applies to the methods that have it.
+    names = ("bound_weight", "temper") if issubclass(method, Bounded) else ("rivals",) * issubclass(method, ARUB)
+    own: dict[str, Any] = {name: chosen.get(name) for name in names}
+    return Recipe(preset, arch, pretrained, epochs, batch_size, steps_per_epoch, rate, augment, **own)

@@ -1,0 +1,55 @@
+"""Defensive distillation (Papernot et al., 2016). It only saturates the softmax: a known-weak baseline."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from medrobust.engine import Exact, Network
+from medrobust.errors import require_positive
+from medrobust.models.heads import find_head
+from medrobust.models.margin import class_scores
+from medrobust.objectives.base import Objective, as_argument, unwrapped
+from medrobust.threat import Threat
+
+
+class Distill(Objective):
+    """Cross-entropy against a teacher's soft labels, with both networks' logits divided by the temperature.
+
+    Without a `teacher`, the trained model that it first meets becomes one: its logits are multiplied by the
+    temperature, as if it had been trained there, and the student goes on from those weights.
+    """
+
+    is_robust = False
+    has_teacher = True
+
+    def __init__(
+        self,
+        threat: Threat | None = None,
+        teacher: nn.Module | None = None,
+        temperature: float = 100,
+        *,
+        fast: bool = True,
+    ) -> None:
+        super().__init__(threat or Threat(0.0), fast=fast)
+        require_positive(temperature=temperature)
+        self.temperature = temperature
+        self.teacher = None if teacher is None else copy.deepcopy(teacher).requires_grad_(False)
+
+    @torch.no_grad()
+    def bind(self, model: nn.Module, x: Tensor) -> None:
+        if self.teacher is None:
+            last = [layer for layer in find_head(unwrapped(model), x) if isinstance(layer, nn.Linear)][-1]
+            for parameter in last.parameters():
+                parameter.mul_(self.temperature)
+            self.teacher = copy.deepcopy(unwrapped(model)).requires_grad_(False)
+
+    def arguments(self, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        self.bind(model, x)
+        assert self.teacher is not None
+        return x, (class_scores(Exact(self.teacher)(x)) / self.temperature).softmax(1), as_argument(self.temperature, x)
+
+    def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
+        soft_labels, temperature = y, eps
+        return F.cross_entropy(class_scores(network(x)) / temperature, soft_labels)
