@@ -127,3 +127,13 @@ def test_a_model_in_training_mode_is_audited_in_evaluation_mode_and_left_alone(t
 def test_bad_settings_are_refused(trained, phantoms, options, cause):
     with pytest.raises(mr.InputError, match=cause):
         attack_only(trained, phantoms, **{"eps": 0.01} | options)
+
+
+def test_without_a_test_split_or_a_record_the_declared_training_images_are_not_audited(trained, phantoms):
+    data, model = (
+        phantoms.subset(phantoms.rows.split.ne("test").to_numpy()),
+        mr.Preprocessed(trained.network, "0.5/0.25"),
+    )
+    assert attack_only(model, data, 0.01).run["models"][0]["test_images"] == 48
+    entry = attack_only(model, data, 0.01, sensitivity=0.9).run["models"][0]
+    assert entry["test_images"] + entry["fitted_on"] == 48

@@ -61,3 +61,8 @@ def test_a_bad_last_method_stops_the_study_before_any_training(phantoms, tmp_pat
     with pytest.raises(mr.InputError, match="'nope'"):
         mr.study(phantoms, "nominal,nope", mr.Threat(0.01), out=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_drawn_test_set_is_audited_whole(phantoms):
+    result = mr.study(phantoms, "nominal", mr.Threat(0.01), repeats=1, epochs=1, budget=0, quick=True, resplit=True)
+    assert result.run["models"][0]["test_images"] == pytest.approx(0.2 * len(phantoms), abs=2)

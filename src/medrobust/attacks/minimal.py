@@ -60,11 +60,11 @@ class MinimumNorm:
 
     def minimise(self, net: Frozen, x: Tensor, goal: Goal, norm: str) -> Tensor:
         unit = Threat(1.0, norm)
-        smallest, first_goal = _Smallest(x, unit), _towards_nearest_rival(net, x, goal, unit)
+        smallest, nearest = _Smallest(x, unit), _towards_nearest_rival(net, x, goal, unit)
         # A sparse perturbation has many local optima. Spread steps and then long, greedy ones find different ones.
-        gaits = (_SPREAD, _GREEDY) if norm == "l1" else (_STEADY,)
-        for gait in gaits:
-            last = _walk(net, x, (first_goal, goal), unit, smallest, gait, max(1, self.steps // len(gaits)))
+        walks = [(_SPREAD, goal), (_GREEDY, nearest)] if norm == "l1" else [(_STEADY, nearest)]
+        for gait, first in walks:
+            last = _walk(net, x, (first, goal), unit, smallest, gait, max(1, self.steps // len(walks)))
         # Where nothing has crossed, the last point may be only just short.
         return torch.where(per_image(smallest.size.isfinite(), x), smallest.points, last)
 
