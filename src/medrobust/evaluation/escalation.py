@@ -22,7 +22,7 @@ from medrobust.evaluation.metrics import has_collapsed
 from medrobust.threat import Threat
 
 TITLE = "escalated"
-_SAMPLE = 16
+_SAMPLE = (6, 16)  # a tenth of the images, within these
 _BLIND = ("square", "universal", "transfer")
 # A working gradient attack loses to a blind one on hardly any image, and by little.
 _MOST_LOSSES = 0.25
@@ -46,7 +46,7 @@ class Escalation:
         unfinished, open_rows = attacker.unfinished.copy(), findings.open_rows
         if not len(open_rows):
             return
-        sample = open_rows[torch.randperm(len(open_rows)).numpy()[:_SAMPLE]]
+        sample = open_rows[torch.randperm(len(open_rows)).numpy()[: np.clip(len(findings.cases) // 10, *_SAMPLE)]]
         symptom = (self._square_won() or self._symptom(sample, [attacker.victim.fast])) if own else ""
         if symptom:
             findings.notes.append(f"{symptom} So every survivor was attacked harder.")
@@ -106,7 +106,7 @@ class Escalation:
             return torch.stack([outcome.margin.nan_to_num(0).clamp(min=0) for outcome in outcomes]).amin(0)
 
         clean, descent = goal.margin(exact(x)), reached(Descent(10, random_start=True), views, threat)
-        blind: dict[str, Search] = {"Plain noise": Noise(), "Square, which uses no gradient,": Square(60)}
+        blind: dict[str, Search] = {"Plain noise": Noise(), "Square, which uses no gradient,": Square(30)}
         for name, attack in blind.items():
             margin = reached(attack, [exact], threat)
             # Falls too small to matter are only rounding.
