@@ -95,6 +95,7 @@ def test_a_window_says_what_twelve_bits_in_sixteen_mean(tmp_path):
     ],
     ids=["large", "huge", "nifti", "gzipped"],
 )
+@pytest.mark.filterwarnings("ignore:Image size")
 def test_huge_images_and_volumes_are_refused_before_decoding(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(mr.InputError, match=f"{name}.*{cause}"):

@@ -18,7 +18,9 @@ def test_independent_images_get_wilsons_interval(hits, misses):
 @pytest.mark.parametrize("hits", [13, 20])
 def test_copies_of_a_patient_do_not_narrow_the_interval(hits):
     correct, patients = np.arange(20) < hits, np.arange(20)
-    assert share(correct.repeat(5), patients.repeat(5)) == pytest.approx(share(correct, patients))
+    copied, single = share(correct.repeat(5), patients.repeat(5)), share(correct, patients)
+    assert copied.value == single.value
+    assert 1 <= (copied.high - copied.low) / (single.high - single.low) < 1.15  # Student's t, for 20 patients
 
 
 def test_intervals_cover_the_truth_when_patients_differ():

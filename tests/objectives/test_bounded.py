@@ -87,9 +87,10 @@ def test_ibp_is_the_textbook_loss(fast):
 
 def test_a_tempered_loss_is_generalised_cross_entropy():
     model, x = normed_cnn(), images()
-    chance = (-textbook_intervals(model, x, x, LABELS, 0.001)).softmax(1)[range(5), LABELS]
+    reference = copy.deepcopy(model)
+    chance = (-textbook_intervals(reference, x, x, LABELS, 0.001)).softmax(1)[range(5), LABELS]
     found = IBP(mr.Threat(0.001), 1.0, temper=0.7)(model, x, LABELS)
-    assert_same_loss(found, model, ((1 - chance**0.7) / 0.7).mean(), model)
+    assert_same_loss(found, model, ((1 - chance**0.7) / 0.7).mean(), reference)
 
 
 def test_mtl_ibp_blends_the_attacked_and_the_bounded_logits():

@@ -73,7 +73,7 @@ def test_the_best_sound_epoch_at_full_eps_is_kept(phantoms, tmp_path, monkeypatc
 
 
 def test_the_thesis_preset_is_the_thesis_protocol(phantoms, phantoms_path, tmp_path):
-    recipe = make_recipe("thesis", phantoms.split("train"), {})
+    recipe = make_recipe("thesis", phantoms.split("train"), {}, mr.objectives.PGD)
     assert (recipe.arch, recipe.pretrained, recipe.epochs, recipe.batch_size) == ("thesis-resnet18", True, 10, 128)
     assert {recipe.rate_at(step) for step in range(recipe.steps)} == {0.01}
 
@@ -84,7 +84,7 @@ def test_the_thesis_preset_is_the_thesis_protocol(phantoms, phantoms_path, tmp_p
 
 
 def test_the_default_recipe_ramps_eps_and_decays_the_rate(phantoms):
-    recipe = make_recipe("default", phantoms.split("train"), {"epochs": 25, "arch": "resnet18"})
+    recipe = make_recipe("default", phantoms.split("train"), {"epochs": 25, "arch": "resnet18"}, mr.objectives.PGD)
     assert [recipe.eps_share_at(step) for step in (19, 39, 99)] == pytest.approx([0.5, 1, 1])
     assert [recipe.rate_at(step) for step in (0, 50)] == pytest.approx([3e-4, 1.5e-4])
 
@@ -106,7 +106,7 @@ def test_a_diverging_loss_is_an_error_not_a_model(phantoms, tmp_path):
 @pytest.mark.parametrize(
     ("method", "threat", "options", "cause"),
     [
-        ("trades", THREAT, {}, "nominal, fgsm, pgd, arub"),
+        ("magic", THREAT, {}, "nominal, fgsm, pgd, arub"),
         ("arub:l7", THREAT, {}, "norm"),
         ("arub", None, {}, "--eps"),
         ("arub", mr.Threat(2), {}, "2/255"),

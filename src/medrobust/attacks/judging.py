@@ -12,12 +12,14 @@ from medrobust.attacks.minimal import JSMA, Minimiser
 from medrobust.attacks.random_search import Noise, Square
 from medrobust.attacks.searching import Search, is_usable
 from medrobust.engine import Frozen
+from medrobust.models.margin import class_scores
 from medrobust.threat import Threat, per_image
 
 # A survivor is a close call if this much more of the fall that the attack achieved would have broken it.
 _CLOSE_CALL = 0.05
 _STRETCHES = (1.0, 1.03, 1.15, 1.6)
 _BISECTIONS = 7
+_PAST_ROUNDING = 2e-5
 
 
 class Victim(NamedTuple):
@@ -81,7 +83,10 @@ def run_attack(
 
 def run_minimiser(attack: Minimiser, victim: Victim, x: Tensor, goal: Goal, norm: str) -> Outcome:
     """The attack's direction is kept, and its length settled on the model itself. With no find, the clean image."""
-    clean = goal.margin(victim.exact(x))
+    scores = victim.exact(x)
+    clean = goal.margin(scores)
+    # A point right on the boundary would fall on either side of it, by the batch that it is run in.
+    slack = _PAST_ROUNDING * class_scores(scores).nan_to_num(0, 0, 0).abs().amax(1).clamp_min(clean.abs().median())
     is_sparse = isinstance(attack, JSMA)  # scaling would undo its saturated values, so it must be right as it is
     found = attack.minimise(victim.careful if is_sparse else victim.fast, x, goal, norm).clamp(0, 1)
     points, margin = x.clone(), clean.clone()
@@ -90,7 +95,7 @@ def run_minimiser(attack: Minimiser, victim: Victim, x: Tensor, goal: Goal, norm
     def probe(rows: Tensor, scale: Tensor) -> None:
         tried = found[rows] if is_sparse else x[rows].lerp(found[rows], per_image(scale, x)).clamp_(0, 1)
         result = goal.select(rows).margin(victim.exact(tried))
-        met = result <= 0
+        met = result <= -slack[rows]
         low[rows[~met]], high[rows[met]] = scale[~met], scale[met]
         points[rows[met]], margin[rows[met]] = tried[met], result[met]
 
