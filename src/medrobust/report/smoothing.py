@@ -16,7 +16,7 @@ def caption(results: Results) -> str:
 
 def table(results: Results) -> list[list[str]]:
     rows, cells = results.smoothing, [["L2 radius", "Accuracy certified, %", "Balanced accuracy certified, %"]]
-    for radius in (rows.sigma.iloc[0] * step / 2 for step in range(6)):
+    for radius in (rows.sigma.iloc[0] * step / 2 for step in range(5)):
         certified = rows.prediction.eq(rows.label) & (rows.radius > radius)
         balanced = certified.groupby(rows.label).mean().mean()
         cells.append([f"{radius:.4g}", f"{100 * certified.mean():.1f}", f"{100 * balanced:.1f}"])
