@@ -7,6 +7,7 @@ from hypothesis import settings
 
 import medrobust as mr
 from medrobust.data.phantoms import write_phantoms
+from medrobust.models.file import weights_digest
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -52,3 +53,12 @@ def phantoms(phantoms_path, private_cache):
 def trained(phantoms):
     """Shared between tests: copy it before changing it."""
     return mr.train(phantoms, "fgsm", mr.Threat(4 / 255), epochs=12, batch_size=32, device="cpu")
+
+
+@pytest.fixture(autouse=True)
+def trained_is_left_alone(request):
+    """Else a test that changes it would fail some later test instead."""
+    model = request.getfixturevalue("trained") if "trained" in request.fixturenames else None
+    before = model and weights_digest(model.state_dict())
+    yield
+    assert model is None or (not model.training and weights_digest(model.state_dict()) == before)

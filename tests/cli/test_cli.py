@@ -132,7 +132,7 @@ def test_a_keras_style_onnx_file_with_a_sigmoid(run, trained, phantoms, phantoms
             return (scores[:, 1:] - scores[:, :1]).sigmoid()
 
     path = tmp_path / "keras.onnx"
-    torch.onnx.export(Keras(trained), torch.rand(1, 16, 16, 1), path, dynamo=False)
+    torch.onnx.export(Keras(trained).eval(), torch.rand(1, 16, 16, 1), path, dynamo=False)
     options = "--normalise", "0-255", "--classes", "normal,nodule", "--eps", 0.01, "--quick", "--budget", 0
     assert run("audit", path, phantoms_path, *options, "--out", tmp_path)[0] == 0
     expected = mr.audit(trained, phantoms, 0.01, quick=True, budget=0).images.verdict
