@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import medrobust as mr
+from medrobust.attacks import ATTACKS, Descent
+from medrobust.attacks.auto_pgd import AutoPGD
 from tests.helpers import unproved
 
 EPS = 5 / 255
@@ -205,3 +207,25 @@ def test_one_output_that_may_be_a_probability_is_asked_about(trained, images, tr
     with pytest.raises(mr.InputError, match="--outputs probabilities"):
         unproved(model, images, EPS)
     assert worst(unproved(model, images, EPS, outputs="probabilities")) == pytest.approx(truth, abs=0.02)
+
+
+def test_an_attack_that_never_converges_is_given_longer_and_then_not_believed(trained, images, monkeypatch):
+    climb, lengths = AutoPGD._climb, set()
+
+    def still_gaining(self, *arguments):
+        lengths.add(self.steps)
+        attempt = climb(self, *arguments)
+        return attempt._replace(unfinished=attempt.least_margin > 0)
+
+    monkeypatch.setattr(AutoPGD, "_climb", still_gaining)
+    result = unproved(trained, images, EPS)
+    assert 400 in lengths
+    assert "still gaining" in doubts(result)
+    assert worst(result) == 0
+
+
+def test_what_a_self_check_breaks_counts_as_broken(trained, images, monkeypatch):
+    monkeypatch.setitem(ATTACKS, "pgd", lambda steps: Descent(1, stride=1e-3))
+    result = unproved(trained, images, EPS, quick=True)
+    assert "self-check" in set(result.images.by)
+    assert worst(result) < worst(result, test="pgd")

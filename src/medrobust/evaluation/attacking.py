@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from medrobust.attacks import ATTACKS, Descent, goals
+from medrobust.attacks.auto_pgd import AutoPGD
 from medrobust.attacks.borrowed import UNIVERSAL_STEPS, Given, Transfer, fit_universal
 from medrobust.attacks.judging import Outcome, Victim, run_attack, run_minimiser
 from medrobust.attacks.minimal import Minimiser
@@ -41,7 +42,7 @@ class Attacker:
 
     def __post_init__(self) -> None:
         self.unfinished = np.zeros(len(self.findings.cases), bool)
-        """Where the last attack that tracks it had not converged."""
+        """Where the last APGD had not converged."""
         self._share = 0.0
 
     def batch(self, rows: NDArray[Any]) -> tuple[Tensor, Tensor]:
@@ -94,7 +95,8 @@ class Attacker:
         margins = torch.tensor(findings.margins[rows])
         slopes = 1e-30 * margins if follows or len(findings.grid) == 1 else self._slopes(rows)
         survived = findings.proved[rows] - 1 if follows else np.full(len(rows), -1)
-        self.unfinished[rows], probed = False, np.zeros(len(rows), bool)
+        unfinished = self.unfinished if isinstance(attack, AutoPGD) else self.unfinished.copy()  # only it can tell
+        unfinished[rows], probed = False, np.zeros(len(rows), bool)
 
         def probe(picked: Tensor, eps: Tensor) -> Outcome:
             these = rows[picked.numpy()]
@@ -102,7 +104,7 @@ class Attacker:
             threat = Threat(eps.to(x.device), self.settings.norm)
             outcome = run_attack(attack, victim, x, _goal(y, target), threat, stop_early=True)
             self.keep(title, these, x, outcome, eps.numpy())
-            self.unfinished[these] = np.where(outcome.broken.cpu(), self.unfinished[these], outcome.unfinished.cpu())
+            unfinished[these] = np.where(outcome.broken.cpu(), unfinished[these], outcome.unfinished.cpu())
             self.task.advance(0.9 * self._share * int((~probed[picked.numpy()]).sum()))
             probed[picked.numpy()] = True
             return outcome
@@ -122,7 +124,7 @@ class Attacker:
         places = np.searchsorted(findings.grid, sizes if eps is None else eps[broken.cpu().numpy()])
         findings.distance[rows] = np.minimum(findings.distance[rows], sizes)
         findings.note_breaks(title, rows, places)
-        if eps is None:
+        if eps is None and title in findings.breaks:
             findings.breaks[title][rows] = np.minimum(findings.breaks[title][rows], places)
         for number in np.flatnonzero(places < len(findings.grid)):
             witness = Witness(int(rows[number]), float(findings.grid[places[number]]), points[number], title)

@@ -67,10 +67,10 @@ def audit_model(
                 findings.unsure[:] = "inconclusive"
             else:
                 cascade.run(cheap_only=False)
-            if settings.is_standard or settings.export:
-                findings.levels = survival_on_levels(attacker)
             if settings.is_standard and cases.positive_number is not None:
                 findings.attacked_odds = attacked_odds(attacker, cases.positive_number)
+            if settings.is_standard or settings.export:
+                findings.levels = survival_on_levels(attacker)
         if sigma := settings.smooth:
             findings.smoothing = smooth_cases(
                 scored.judge, cases, like, sigma, settings.smooth_samples, settings.seed, progress

@@ -22,6 +22,7 @@ from medrobust.evaluation.metrics import has_collapsed
 from medrobust.threat import Threat
 
 TITLE = "escalated"
+CHECK = "self-check"
 _SAMPLE = (6, 16)  # a tenth of the images, within these
 _BLIND = ("square", "universal", "transfer")
 # A working gradient attack loses to a blind one on hardly any image, and by little.
@@ -46,14 +47,13 @@ class Escalation:
         unfinished, open_rows = attacker.unfinished.copy(), findings.open_rows
         if not len(open_rows):
             return
-        sample = open_rows[torch.randperm(len(open_rows)).numpy()[: np.clip(len(findings.cases) // 10, *_SAMPLE)]]
-        symptom = (self._square_won() or self._symptom(sample, [attacker.victim.fast])) if own else ""
+        symptom = (self._square_won() or self._symptom([attacker.victim.fast])) if own else ""
         if symptom:
             findings.notes.append(f"{symptom} So every survivor was attacked harder.")
         elif stalled[open_rows].any():
             findings.notes.append(f"{stalled[open_rows].sum()} images gave no gradient, and were attacked harder.")
         views = self._attack_harder(np.full_like(stalled, bool(symptom)) | stalled)
-        if len(left := np.intersect1d(sample, findings.open_rows)) and symptom and self._symptom(left, views):
+        if symptom and len(findings.open_rows) and self._symptom(views):
             findings.unsure[findings.unsure == ""] = "inconclusive"
             findings.doubts.append(f"{symptom} That still holds for the harder attacks, so the gradients mislead.")
         self._converge(unfinished)
@@ -94,15 +94,20 @@ class Escalation:
         won, tried = int((breaks["square"] < breaks["apgd"]).sum()), int((breaks["apgd"] > 0).sum())
         return f"Square, which uses no gradient, broke {won} images that APGD did not." * (won > max(1, 0.005 * tried))
 
-    def _symptom(self, rows: NDArray[Any], views: list[Frozen]) -> str:
-        """What shows, on these survivors, that none of the views has a gradient worth following."""
-        attacker = self.attacker
+    def _symptom(self, views: list[Frozen]) -> str:
+        """What shows, on some survivors, that none of the views has a gradient worth following."""
+        attacker, open_rows = self.attacker, self.attacker.findings.open_rows
+        rows = open_rows[
+            torch.randperm(len(open_rows)).numpy()[: np.clip(len(attacker.findings.cases) // 10, *_SAMPLE)]
+        ]
         (x, y), threat = attacker.batch(rows), attacker.threat(attacker.findings.first_break[rows] - 1)
         exact, goal = attacker.victim.exact, mistake(y)
 
         def reached(attack: Search, views: list[Frozen], threat: Threat) -> Tensor:
             victims = (Victim(exact, view, attacker.victim.careful) for view in views)
-            outcomes = (run_attack(attack, victim, x, goal, threat, stop_early=True) for victim in victims)
+            outcomes = [run_attack(attack, victim, x, goal, threat, stop_early=True) for victim in victims]
+            for outcome in outcomes:  # a perturbation in hand counts, whatever it was sought for
+                attacker.keep(CHECK, rows, x, outcome)
             return torch.stack([outcome.margin.nan_to_num(0).clamp(min=0) for outcome in outcomes]).amin(0)
 
         clean, descent = goal.margin(exact(x)), reached(Descent(10, random_start=True), views, threat)

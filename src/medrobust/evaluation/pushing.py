@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 from medrobust.attacks.descent import Descent
-from medrobust.attacks.goals import odds
+from medrobust.attacks.goals import mistake, odds
+from medrobust.attacks.judging import Outcome
 from medrobust.evaluation.attacking import Attacker
 from medrobust.threat import Threat
 
@@ -31,7 +32,14 @@ def attacked_odds(attacker: Attacker, positive: int) -> NDArray[Any]:
             start = threat.project(x.lerp(point, float(eps / before)), x)
             attempt = descent.search(victim.fast, start, x, goal, threat, stop_early=False)
             point, before = threat.confine(attempt.points, x), eps
-            leads[rows, place] = np.minimum(leads[rows, place], goal.margin(victim.exact(point)).cpu().numpy())
+            scores = victim.exact(point)
+            leads[rows, place] = np.minimum(leads[rows, place], goal.margin(scores).cpu().numpy())
+            # A perturbation in hand counts, whatever it was sought for.
+            is_new = torch.tensor(findings.first_break[rows] > place, device=x.device)
+            left = torch.where(is_new, mistake(y).margin(scores), 1)
+            attacker.keep(
+                "pgd", rows, x, Outcome(point, left, attempt.stalled, attempt.unfinished), np.full(len(rows), eps)
+            )
     if len(findings.cases.classes or ()) == 2:
         broken = np.arange(len(findings.grid)) >= findings.first_break[:, None]
         leads = np.where(broken, np.minimum(leads, 0), leads)
