@@ -1,13 +1,17 @@
 """Small networks and data sets for tests."""
 
+import hashlib
+from collections import deque
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 from torch import nn
 
 import medrobust as mr
+from medrobust.evaluation.results import TABLES
 
 attack_only = partial(mr.audit, budget=0, attacks="fgsm,pgd")
 unproved = partial(mr.audit, budget=0)
@@ -71,3 +75,33 @@ def write_image(path, number, shape=(12, 12)):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(noise(number, shape)).save(path)
     return path
+
+
+class Cramped(nn.Module):
+    """As if the device had room for the gradients of only so many images."""
+
+    def __init__(self, model, room):
+        super().__init__()
+        self.model, self.room, self.refusals = model, room, deque()
+
+    def forward(self, x):
+        if x.requires_grad and len(x) > self.room:
+            self.refusals.append(len(x))
+            raise torch.OutOfMemoryError
+        return self.model(x)
+
+
+def assert_same_results(found, expected):
+    for name in TABLES:
+        tables = (getattr(result, name).drop(columns="seconds", errors="ignore") for result in (found, expected))
+        pd.testing.assert_frame_equal(*tables, check_exact=True)
+    np.testing.assert_equal(found.examples, expected.examples)
+    for entries in zip(found.run["models"], expected.run["models"], strict=True):
+        ours, theirs = ({key: value for key, value in entry.items() if "seconds" not in key} for entry in entries)
+        assert ours == theirs
+
+
+def stored(folder):
+    """The results and models of a run, without what holds times."""
+    files = [folder / "results.csv", folder / "images.csv", *folder.glob("models/*/*/model.safetensors")]
+    return {str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}

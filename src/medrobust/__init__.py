@@ -11,23 +11,19 @@ from medrobust.version import __version__
 
 if TYPE_CHECKING:
     from medrobust import attacks, bounds, objectives
-    from medrobust.api import (
-        Result,
-        audit,
-        check,
-        demo,
-        harden,
-        load_dataset,
-        load_model,
-        predict,
-        study,
-        train,
-        verify,
-    )
+    from medrobust.api.auditing import audit
+    from medrobust.api.data import check, load_dataset
+    from medrobust.api.models import load_model, predict
+    from medrobust.api.repeating import repeat
+    from medrobust.api.result import Result
+    from medrobust.api.studies import demo, study
+    from medrobust.api.training import harden, train
+    from medrobust.api.verifying import verify
     from medrobust.data.dataset import Dataset
     from medrobust.data.decode import read_image
     from medrobust.models.classifier import Classifier
     from medrobust.models.preprocessing import Preprocessed
+    from medrobust.ranks import distributed
     from medrobust.threat import Threat
 
 __all__ = [
@@ -43,12 +39,14 @@ __all__ = [
     "bounds",
     "check",
     "demo",
+    "distributed",
     "harden",
     "load_dataset",
     "load_model",
     "objectives",
     "predict",
     "read_image",
+    "repeat",
     "study",
     "train",
     "verify",
@@ -56,19 +54,29 @@ __all__ = [
 
 _SUBPACKAGES = ("attacks", "bounds", "objectives")
 _HOMES = {
-    "Classifier": "models.classifier",
-    "Dataset": "data.dataset",
-    "Preprocessed": "models.preprocessing",
-    "read_image": "data.decode",
-    "Threat": "threat",
+    "api.auditing": ("audit",),
+    "api.data": ("check", "load_dataset"),
+    "api.models": ("load_model", "predict"),
+    "api.repeating": ("repeat",),
+    "api.result": ("Result",),
+    "api.studies": ("demo", "study"),
+    "api.training": ("harden", "train"),
+    "api.verifying": ("verify",),
+    "data.dataset": ("Dataset",),
+    "data.decode": ("read_image",),
+    "models.classifier": ("Classifier",),
+    "models.preprocessing": ("Preprocessed",),
+    "ranks": ("distributed",),
+    "threat": ("Threat",),
 }
 
 
 def __getattr__(name: str) -> object:
     if name in _SUBPACKAGES:
         return import_module(f"medrobust.{name}")
-    if name in __all__:
-        return getattr(import_module(f"medrobust.{_HOMES.get(name, 'api')}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"medrobust.{home}"), name)
     raise AttributeError(f"module 'medrobust' has no attribute {name!r}")
 
 

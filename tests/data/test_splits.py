@@ -51,11 +51,13 @@ def test_turns_give_all_eight_symmetries_and_nothing_else():
     expected = {
         np.rot90(side, k, (1, 2)).tobytes() for side in (image.numpy(), image.numpy()[:, ::-1]) for k in range(4)
     }
-    assert {out.numpy().tobytes() for out in AUGMENTATIONS["turns"](image.repeat(100, 1, 1, 1))} == expected
+    assert {
+        out.numpy().tobytes() for out in AUGMENTATIONS["turns"](image.repeat(100, 1, 1, 1), torch.rand(100, 8))
+    } == expected
 
 
 def test_shifts_move_a_spot_by_at_most_a_sixteenth():
     x = torch.zeros(400, 3, 32, 32)
     x[:, 1, 10, 20] = 1
-    spots = {tuple(spot[1:]) for spot in AUGMENTATIONS["shifts"](x).nonzero().tolist()}
+    spots = {tuple(spot[1:]) for spot in AUGMENTATIONS["shifts"](x, torch.rand(len(x), 8)).nonzero().tolist()}
     assert spots == {(1, row, column) for row in range(8, 13) for column in range(18, 23)}

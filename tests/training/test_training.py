@@ -38,7 +38,11 @@ def test_an_interrupted_run_resumes_to_the_same_model(phantoms, tmp_path, monkey
     for _ in range(2):  # the second finds the model finished
         assert same_weights(mr.train(phantoms, method, THREAT, out=tmp_path, **QUICK), unbroken)
     assert seen == [*range(14), *range(12, 16)]
-    assert {path.name for path in tmp_path.iterdir()} == {"model.safetensors", "model.trained-on.json", "training.json"}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {
+        "model.safetensors",
+        "model.trained-on.json",
+        "training.json",
+    }
 
 
 def test_a_folder_with_other_work_is_not_overwritten(phantoms, tmp_path):

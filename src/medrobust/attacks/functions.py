@@ -7,6 +7,7 @@ for that answer and not for any mistake.
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,12 +17,13 @@ from medrobust.attacks import goals
 from medrobust.attacks.auto_pgd import AutoPGD
 from medrobust.attacks.borrowed import UNIVERSAL_STEPS, fit_universal
 from medrobust.attacks.descent import Descent
-from medrobust.attacks.judging import Victim, run_attack, run_minimiser
+from medrobust.attacks.judging import Victim, run_in_batches
 from medrobust.attacks.minimal import JSMA, CarliniWagner, Minimiser, MinimumNorm
 from medrobust.attacks.random_search import Square
 from medrobust.attacks.searching import Search
 from medrobust.engine import Exact, Freezer
 from medrobust.errors import InputError, require_positive
+from medrobust.memory import Backoff, fitting
 from medrobust.models.checks import require_images, require_labels
 from medrobust.models.outputs import read_outputs
 from medrobust.threat import Threat
@@ -154,7 +156,7 @@ def universal(
     """One perturbation, with a batch of one. Score `(others + it).clamp(0, 1)` on other images than `x`."""
     require_positive(number_of_steps=steps, batch_size=batch_size, number_of_images=len(x))
     with _prepared(model, x, y, target, fast, 2 * steps * batch_size / len(x)) as (victim, x, goal):
-        return fit_universal(victim.fast, x, goal, threat, steps, batch_size)
+        return Backoff()(lambda: fit_universal(victim.fast, x, goal, threat, steps, fitting(batch_size)))
 
 
 def _perturb(
@@ -171,10 +173,8 @@ def _perturb(
     if isinstance(x, Tensor) and not len(x):
         return x.clone()
     with _prepared(model, x, y, target, fast, attack.passes) as (victim, x, goal):
-        if isinstance(attack, Minimiser):
-            outcome = run_minimiser(attack, victim, x, goal, threat.norm)
-        else:
-            outcome = run_attack(attack, victim, x, goal, threat, stop_early=stop_early)
+        run = partial(run_in_batches, attack, victim, x, goal, threat, stop_early=stop_early)
+        outcome = Backoff()(lambda: run(fitting(len(x))))
     if stalled := int(outcome.stalled.sum()):
         message = f"The gradient is zero or not finite on {stalled} of {len(x)} images, so they were not attacked."
         warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -110,3 +110,25 @@ def run_minimiser(attack: Minimiser, victim: Victim, x: Tensor, goal: Goal, norm
     if stalled.any():
         stalled[stalled.clone()] = ~is_usable(goal.select(stalled).descent(victim.careful, x[stalled])[1])
     return Outcome(points, margin, stalled, torch.zeros_like(stalled))
+
+
+def run_in_batches(
+    attack: Search | Minimiser,
+    victim: Victim,
+    x: Tensor,
+    goal: Goal,
+    threat: Threat,
+    batch_size: int,
+    *,
+    stop_early: bool = True,
+) -> Outcome:
+    def run(x: Tensor, goal: Goal, threat: Threat) -> Outcome:
+        if isinstance(attack, Minimiser):
+            return run_minimiser(attack, victim, x, goal, threat.norm)
+        return run_attack(attack, victim, x, goal, threat, stop_early=stop_early)
+
+    if len(x) <= batch_size:
+        return run(x, goal, threat)
+    batches = torch.arange(len(x), device=x.device).split(batch_size)
+    parts = [run(x[rows], goal.select(rows), threat.select(rows)) for rows in batches]
+    return Outcome(*map(torch.cat, zip(*parts, strict=True)))

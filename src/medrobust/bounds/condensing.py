@@ -16,6 +16,7 @@ from medrobust.bounds.frame import whole_frame
 from medrobust.bounds.graph import Graph, Node
 from medrobust.bounds.linear import CHUNK, loose_units
 from medrobust.bounds.relaxed import Relaxed
+from medrobust.memory import fitting
 
 _MOST_WEIGHTS = 3e7
 
@@ -77,7 +78,7 @@ def _in_terms_of_kept(
     size = boxes.magnitude(0)[:, None]
     weights: dict[int, list[Tensor]] = {number: [] for number in (0, *cuts)}
     biases, errors = [], []
-    for part in units.split(max(1, CHUNK[units.device.type] // frame.size)):
+    for part in units.split(fitting(CHUNK[units.device.type] // frame.size)):
         rows = size.new_zeros(1, len(part), graph.nodes[target].size).scatter_(2, part[None, :, None], 1.0)
         above = relaxed.finish(relaxed.begin(-rows))
         mirrored = [above.pending[0][0], *(cut.kept for cut in cuts.values())]

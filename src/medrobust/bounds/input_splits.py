@@ -16,6 +16,7 @@ from medrobust.bounds.query import Query
 from medrobust.bounds.region import Region
 from medrobust.bounds.relaxed import Relaxed
 from medrobust.deadline import Deadline
+from medrobust.memory import fitting
 
 _SCHEDULE = Schedule(8, 0.5, 0.1)
 _THINNEST = 1e-7  # of the whole box: float32 cannot search a thinner slice
@@ -38,7 +39,8 @@ class InputSplits:
         self._frame = whole_frame(query.graph, query.graph.output)
         self._sizes = [node.size for node in query.graph.nodes]
         self._axes = (region.lower < region.upper)[0].nonzero().squeeze(1)
-        self._batch = max(2, min(1024, BATCH[self._axes.device.type] // (self._frame.size * len(query.clauses))))
+        affordable = BATCH[self._axes.device.type] // (self._frame.size * len(query.clauses))
+        self._batch = max(2, fitting(min(1024, affordable)))
         everything = torch.ones_like(query.clauses[:, 0])
         self._stack = Stack(_Domains(*_side_by_side(boxes), query.even_rows[None], everything[None]))
         self.closed_bound, self.gave_up = math.inf, False

@@ -17,6 +17,7 @@ from medrobust.bounds.graph import Graph
 from medrobust.bounds.region import Region
 from medrobust.bounds.relaxed import Guess, Relaxed
 from medrobust.deadline import Deadline
+from medrobust.memory import fitting
 
 # Coefficients alive at once. On the CPU, chunks that fit the cache are also the fastest.
 CHUNK = {"cpu": 3 * 2**20, "cuda": 2**26}
@@ -149,7 +150,7 @@ def _tighten(graph: Graph, boxes: Boxes, node: int, ends: Tensor, schedule: Sche
 
 def _chunks(counts: Tensor, frame: Frame) -> Iterator[tuple[Tensor, slice]]:
     """Sites with about equally many rows, and which of those rows, so that each chunk fits the budget."""
-    capacity = max(1, CHUNK[counts.device.type] // frame.size)
+    capacity = fitting(CHUNK[counts.device.type] // frame.size)
     ordered, sites = counts.sort(descending=True, stable=True)
     negated, start, stop = (-ordered).cpu(), 0, int((counts > 0).sum())
     while start < stop:

@@ -20,6 +20,7 @@ from medrobust.deadline import Deadline
 from medrobust.devices import full_precision, keep_freed_memory, seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError, require_choice, require_positive
+from medrobust.memory import Backoff, fitting
 from medrobust.models import margin as margins
 from medrobust.models.checks import require_images, require_labels
 from medrobust.models.outputs import read_outputs
@@ -43,13 +44,13 @@ class Prover:
         keep_freed_memory()
 
     def batch_size(self, device: torch.device) -> int:
-        return max(1, CHUNK[device.type] // self._units)
+        return fitting(CHUNK[device.type] // self._units)
 
-    def linear_seconds(self, device: torch.device) -> float:
+    def linear_seconds(self, device: torch.device, threads: int) -> float:
         """Roughly what CROWN takes for one image, if half of the units need tightening."""
         sources = {self.graph.nodes[number].inputs[0] for number in self.graph.activations} | {self.graph.output}
         work = sum(self.graph.nodes[node].size * cheapest_frame(self.graph, node).work for node in sources)
-        return work / (_WORK_PER_SECOND[device.type] * (1 if device.type == "cuda" else torch.get_num_threads()))
+        return work / (_WORK_PER_SECOND[device.type] * (1 if device.type == "cuda" else threads))
 
     def interval(self, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         return self._each_batch(partial(interval_bounds, self.graph), x, y, threat, self.batch_size(x.device))
@@ -151,16 +152,21 @@ def margin(
     if int(y.max()) >= prover.classes:
         raise InputError(f"The model scores {prover.classes} classes, but there is a label {int(y.max())}.")
 
-    if one_pass := {"interval": prover.interval, "learned": prover.learned, "rub": prover.rub}.get(method):
-        bounds = one_pass(x, y, threat)
-    elif method == "dual":
-        bounds = prover.dual(x, y, threat, steps, deadline)
-    else:
-        bounds = prover.linear(x, y, threat, slopes if method == "linear" else "crown", deadline)
+    methods: dict[str, Callable[[Tensor, Tensor, Threat], Tensor]] = {
+        "interval": prover.interval,
+        "learned": prover.learned,
+        "rub": prover.rub,
+        "dual": partial(prover.dual, steps=steps, deadline=deadline),
+        "linear": partial(prover.linear, slopes=slopes, deadline=deadline),
+        "complete": partial(prover.linear, slopes="crown", deadline=deadline),
+    }
+    backoff = Backoff()
+    bounds = backoff(partial(methods[method], x, y, threat))
     if method == "complete":
         with seeded(0, x.device):
             for row in (bounds <= 0).nonzero():
-                answer = prover.complete(x[row], y[row], threat.select(row), Deadline(timeout or _SECONDS_PER_IMAGE))
+                own = Deadline(timeout or _SECONDS_PER_IMAGE)
+                answer = backoff(partial(prover.complete, x[row], y[row], threat.select(row), own))
                 bounds[row] = bounds[row].clamp(min=answer.bound)
     rounded = bounds.to(x.dtype)
     return torch.where(rounded > bounds, rounded.nextafter(rounded.new_tensor(-torch.inf)), rounded)

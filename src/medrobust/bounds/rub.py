@@ -19,6 +19,7 @@ from medrobust.bounds.graph import Graph, Node
 from medrobust.bounds.reading import UnboundableError
 from medrobust.bounds.region import Region
 from medrobust.errors import InputError
+from medrobust.memory import fitting
 from medrobust.threat import Threat
 
 # Units alive at once. On the CPU, chunks that fit the cache are also the fastest.
@@ -77,7 +78,7 @@ class Corners:
         return least, corners
 
     def _chunks(self, count: int, device: torch.device) -> Iterator[tuple[Tensor, list[slice]]]:
-        points = max(2, _CHUNK[device.type] // self._units)
+        points = max(2, fitting(_CHUNK[device.type] // self._units))
         for inputs in torch.arange(self._inputs, device=device).split(points // 2):
             images = max(1, points // (2 * len(inputs)))
             yield inputs, [slice(first, first + images) for first in range(0, count, images)]

@@ -4,6 +4,7 @@ The smoothed classifier answers with the class that the model gives most often u
 statement about that classifier, not about the model, and it holds with the stated confidence, not for certain.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from medrobust.devices import seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError, require_positive
+from medrobust.memory import Backoff, fitting
 from medrobust.models.checks import require_images
 from medrobust.models.margin import class_scores
 from medrobust.models.outputs import read_outputs
@@ -50,19 +52,19 @@ def smooth(
     exact = Exact(read_outputs(model, x[:2]).judge)
 
     def votes(image: Tensor, count: int) -> Tensor:
-        batch, tallies = max(1, _BATCH_PIXELS[x.device.type] // image.numel()), []
+        batch, tallies = fitting(_BATCH_PIXELS[x.device.type] // image.numel()), []
         for start in range(0, count, batch):
             noise = torch.randn(min(batch, count - start), *image.shape, dtype=x.dtype, device=x.device)
             scores = class_scores(exact(noise.mul_(sigma).add_(image)))
             tallies.append(scores.argmax(1)[~scores.isnan().any(1)].bincount(minlength=scores.shape[1]))
         return torch.stack(tallies).sum(0)
 
-    predictions, radii = [], []
+    predictions, radii, backoff = [], [], Backoff()
     with seeded(seed, x.device):
         for image in x:
             # The class is chosen on one set of copies and counted on another, or the count would be biased upwards.
-            choice = int(votes(image, choosing_samples).argmax())
-            hits = int(votes(image, samples)[choice])
+            choice = int(backoff(partial(votes, image, choosing_samples)).argmax())
+            hits = int(backoff(partial(votes, image, samples))[choice])
             share = float(stats.beta.ppf(1 - confidence, hits, samples - hits + 1)) if hits else 0.0  # Clopper-Pearson
             predictions.append(choice if share > 0.5 else ABSTAIN)
             radii.append(sigma * float(stats.norm.ppf(share)) if share > 0.5 else 0.0)

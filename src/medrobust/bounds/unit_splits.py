@@ -16,6 +16,7 @@ from medrobust.bounds.leaves import solve_leaf
 from medrobust.bounds.query import Query
 from medrobust.bounds.relaxed import Relaxed
 from medrobust.deadline import Deadline
+from medrobust.memory import fitting
 
 _ROOT = Schedule(60, 0.4, 0.02)
 _STAGES = (Schedule(4, 0.2, 0.15), Schedule(10, 0.15, 0.05))  # many domains close after the first
@@ -39,7 +40,7 @@ class UnitSplits:
         self._query, self._boxes, self._deadline = query, boxes, deadline
         self._frame = whole_frame(graph, graph.output)
         self._sources = {i: graph.nodes[i].inputs[0] for i in graph.activations if i in self._frame.windows}
-        self._batch = max(2, min(2048, BATCH[query.clauses.device.type] // self._frame.size))
+        self._batch = max(2, fitting(min(2048, BATCH[query.clauses.device.type] // self._frame.size)))
         self.closed_bound, self.gave_up = math.inf, False
 
         def root_ends(ends: list[Tensor], outwards: float) -> Tensor:

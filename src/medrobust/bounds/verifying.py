@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from medrobust.bounds.vnnlib import Case, Condition, read_property
 from medrobust.deadline import Deadline
 from medrobust.devices import full_precision, seeded
 from medrobust.errors import InputError
+from medrobust.memory import Backoff
 from medrobust.models.onnx_model import OnnxModel
 
 _FIRST_LOOK = 0.2
@@ -58,13 +60,13 @@ def verify_property(network: Path, specification: Path, deadline: Deadline, devi
     except UnboundableError as error:
         raise UnboundableError(f"{network}: {error}") from error
 
-    cases = stated.cases
+    cases, backoff = stated.cases, Backoff()
     with seeded(0, device), full_precision(device):
         # Each of several boxes gets a short look first, so that a hard one cannot hide an easy counterexample.
         for share in ([_FIRST_LOOK / len(cases)] if len(cases) > 1 else []) + [None]:
             left, seconds = [], deadline.left * share if share else math.inf
             for case in cases:
-                answer = decide(_query(graph, model, case, stated.outputs), deadline.within(seconds))
+                answer = backoff(partial(decide, _query(graph, model, case, stated.outputs), deadline.within(seconds)))
                 if answer.counterexample is not None:
                     inputs = answer.counterexample.numpy()
                     return Verdict("sat", inputs, model.reference(inputs))

@@ -9,11 +9,11 @@ from medrobust.cli.output import conclude
 
 _PASSED_ON = (
     *("norm", "attacks", "quick", "steps", "budget", "smooth", "smooth_samples", "outputs", "output_index", "classes"),
-    *("sensitivity", "by", "export", "batch_size", "seed", "device", "fast"),
+    *("sensitivity", "by", "export", "batch_size", "seed", "device", "fast", "iterations", "replace", "out"),
 )
 
 
-@inputs.with_data_options
+@options.with_groups(options.DATA)
 def audit(
     models: Annotated[
         list[Path],
@@ -52,6 +52,8 @@ def audit(
     ] = None,
     steps: options.Steps = 10,
     budget: options.Budget = None,
+    iterations: options.Iterations = None,
+    replace: options.Replace = False,
     smooth: Annotated[
         float | None, Option(metavar="SIGMA", help="Also certify the smoothed classifier, with noise of this size.")
     ] = None,
@@ -60,29 +62,30 @@ def audit(
     seed: options.Seed = 0,
     device: options.Device = "auto",
     fast: options.Fast = True,
-    **source: Any,
+    **shared: Any,
 ) -> None:
-    """Attack a model on images that it has not learned from, prove what can be proved, and write a report."""
-    given = locals()
+    """Attack a model on images that it has not learned from, prove what can be proved, and write a report.
+
+    The same command resumes an interrupted run.
+    """
+    given = inputs.all_options(locals())
     size = inputs.size_for_state_dict(given)
     loaded = {name: inputs.model_from(path, given, size) for name, path in zip(_names(models), models, strict=True)}
     own = inputs.unwrapped(next(iter(loaded.values())))
-    if source["size"] not in (None, own.size):
+    if shared["size"] not in (None, own.size):
         raise mr.InputError(f"{models[0]} takes images of {own.size} px, so --size cannot be {size}.")
     dataset = inputs.dataset_for(given, own, positive=None)
-    out.mkdir(parents=True, exist_ok=True)  # fail now, not after the attacks
     result = mr.audit(
         loaded,
         dataset,
         eps,
-        positive=source["positive"],
+        positive=shared["positive"],
         require=require or (),
         threshold=threshold or None,
         surrogate=inputs.model_from(surrogate, given, own.size) if surrogate else None,
         progress=True,
         **{name: given[name] for name in _PASSED_ON},
     )
-    result.save(out)
     conclude(result, out)
 
 

@@ -10,23 +10,23 @@ from medrobust.cli import inputs, options
 from medrobust.cli.output import console, show_table
 
 
-@inputs.with_data_options
+@options.with_groups(options.DATA)
 def check(
     data: options.Data,
     as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
     out: Annotated[Path, Option(metavar="DIR", help="Where the contact sheet goes.")] = Path("runs/check"),
     preset: options.Preset = "default",
-    **source: Any,
+    **shared: Any,
 ) -> None:
     """Count a data set, list all of its problems, and draw what a model will see."""
-    dataset = inputs.dataset_for(locals(), skip_bad=True, warn=False)
+    dataset = inputs.dataset_for(inputs.all_options(locals()), skip_bad=True, warn=False)
     found = mr.check(dataset, out)
     if as_json:
         print(json.dumps(found, indent=1))
     else:
         _print(dataset, found)
         console().print(f"Contact sheet: {out / 'contact-sheet.png'}", soft_wrap=True)
-    if found["problems"] and not source["skip_bad"]:
+    if found["problems"] and not shared["skip_bad"]:
         from medrobust.errors import listing
 
         advice = "The counts leave them out. Fix them, or go on without them with --skip-bad."

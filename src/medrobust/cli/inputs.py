@@ -1,7 +1,5 @@
 """Turning shared options into the API's arguments."""
 
-import inspect
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,38 +9,15 @@ from medrobust.cli import options
 if TYPE_CHECKING:
     from torch import nn
 
-_RUN_OPTIONS = ("out", "preset", "seed", "resplit", "device", "fast")
-_CHOICES = (
-    "arch",
-    "pretrained",
-    "epochs",
-    "batch_size",
-    "learning_rate",
-    "augment",
-    "bound_weight",
-    "temper",
-    "rivals",
-)
 
-
-def with_data_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the options of `load_dataset` in place of the command's `**source`."""
-    signature = inspect.signature(command)
-    own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
-    shared = [
-        inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=False if name == "skip_bad" else None, annotation=kind
-        )
-        for name, kind in options.DATA.items()
-    ]
-    command.__signature__ = signature.replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
-    return command
+def all_options(given: dict[str, Any]) -> dict[str, Any]:
+    """From a command's `locals()`."""
+    return given | given["shared"]  # type: ignore[no-any-return]
 
 
 def dataset_for(given: dict[str, Any], model: Any = None, **overrides: Any) -> "mr.Dataset":
     """With a model, it is decoded straight away as the model needs it, unless the user chose otherwise."""
-    source = given["source"] | overrides
+    source = {name: given[name] for name in options.DATA} | overrides
     for name in ("size", "channels", "window"):
         if source.get(name) is None:
             source[name] = getattr(model, name, None)
@@ -57,9 +32,9 @@ def training_arguments(given: dict[str, Any], start: Any = None) -> dict[str, An
     thesis = given["preset"] == "thesis"
     eps = THESIS_EPS if given["eps"] is None and thesis else given["eps"]
     threat = None if eps is None else mr.Threat(parse_eps(eps), given["norm"])
-    size = {"size": THESIS_SIZE} if thesis and given["source"]["size"] is None and start is None else {}
+    size = {"size": THESIS_SIZE} if thesis and given["size"] is None and start is None else {}
     arguments = {"data": dataset_for(given, start, **size), "threat": threat, "progress": True}
-    return arguments | {name: given[name] for name in _RUN_OPTIONS + _CHOICES}
+    return arguments | {name: given[name] for name in ("out", *options.TRAINING)}
 
 
 def model_from(path: Path, given: dict[str, Any], size: int | None) -> "nn.Module":
@@ -82,7 +57,7 @@ def model_from(path: Path, given: dict[str, Any], size: int | None) -> "nn.Modul
 
 def size_for_state_dict(given: dict[str, Any]) -> int | None:
     """A state dict does not say what size it takes, so the user or the data has to."""
-    size: int | None = given["source"]["size"]
+    size: int | None = given["size"]
     if size is None and given["arch"] and given["data"].suffix == ".npz":
         return dataset_for(given, positive=None, warn=False).size
     return size

@@ -1,6 +1,5 @@
 """What the commands print."""
 
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,11 +11,16 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
-@cache
 def console() -> "Console":
     from rich.console import Console
 
-    return Console(highlight=False, markup=False, emoji=False)
+    from medrobust import ranks
+
+    return Console(highlight=False, markup=False, emoji=False, quiet=ranks.number() > 0)
+
+
+def show_model(out: Path) -> None:
+    console().print(f"Model: {out / 'model.safetensors'}", soft_wrap=True)
 
 
 def show_table(caption: str, cells: list[list[str]]) -> None:
@@ -32,6 +36,7 @@ def show_table(caption: str, cells: list[list[str]]) -> None:
 
 
 def conclude(result: "mr.Result", out: Path) -> None:
+    from medrobust import ranks
     from medrobust.report import clinical, smoothing
     from medrobust.report.summary import Summary
 
@@ -51,5 +56,5 @@ def conclude(result: "mr.Result", out: Path) -> None:
     for met, line in clinical.requirement_lines(summary):
         console().print(line, style="bold green" if met else "bold red")
     console().print(f"Report: {out / 'report.html'}", soft_wrap=True)
-    if not result.passed:
+    if not result.passed and ranks.number() == 0:  # torchrun would stop the first process before it has printed
         raise typer.Exit(1)

@@ -6,8 +6,10 @@ import medrobust as mr
 from medrobust.cli import inputs, options
 from medrobust.cli.output import conclude
 
+_PASSED_ON = ("methods", "repeats", "audit_eps", "attacks", "quick", "steps", "budget", "iterations", "replace")
 
-@inputs.with_data_options
+
+@options.with_groups(options.TRAINING, options.DATA)
 def study(
     data: options.Data,
     out: options.Out,
@@ -24,34 +26,17 @@ def study(
     quick: options.Quick = False,
     steps: options.Steps = 10,
     budget: options.Budget = None,
-    preset: options.Preset = "default",
-    arch: options.Arch = None,
-    pretrained: options.Pretrained = True,
-    epochs: options.Epochs = None,
-    batch_size: options.BatchSize = None,
-    learning_rate: options.LearningRate = None,
-    augment: options.Augment = None,
-    bound_weight: options.BoundWeight = None,
-    temper: options.Temper = None,
-    rivals: options.Rivals = None,
-    resplit: options.Resplit = False,
-    seed: options.Seed = 0,
-    device: options.Device = "auto",
-    fast: options.Fast = True,
-    **source: Any,
+    iterations: options.Iterations = None,
+    replace: options.Replace = False,
+    ray: Annotated[
+        str | None, Option(metavar="[ADDRESS]", help="Spread the models over a Ray cluster, or over this machine.")
+    ] = None,
+    **shared: Any,
 ) -> None:
-    """Train several methods, attack every model, and compare them in one report."""
-    shared = inputs.training_arguments(locals())
-    conclude(
-        mr.study(
-            methods=methods,
-            repeats=repeats,
-            audit_eps=audit_eps,
-            attacks=attacks,
-            quick=quick,
-            steps=steps,
-            budget=budget,
-            **shared,
-        ),
-        out,
-    )
+    """Train several methods, attack every model, and compare them in one report.
+
+    The same command resumes an interrupted run.
+    """
+    given = inputs.all_options(locals())
+    arguments = inputs.training_arguments(given) | {name: given[name] for name in _PASSED_ON}
+    conclude(mr.study(**arguments, ray=ray or False), out)

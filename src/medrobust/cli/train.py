@@ -5,7 +5,7 @@ from typer import Option
 
 import medrobust as mr
 from medrobust.cli import inputs, options
-from medrobust.cli.output import conclude
+from medrobust.cli.output import conclude, console, show_model
 
 _METHODS = (
     "nominal, fgsm, fast, pgd, arub, trades, mart, mpadvt or distill. "
@@ -14,7 +14,7 @@ _METHODS = (
 )
 
 
-@inputs.with_data_options
+@options.with_groups(options.TRAINING, options.DATA)
 def train(
     data: options.Data,
     method: Annotated[str, Option(metavar="M", help=_METHODS)],
@@ -28,33 +28,22 @@ def train(
     classes: options.Classes = None,
     quick: options.Quick = False,
     budget: options.Budget = None,
-    preset: options.Preset = "default",
-    arch: options.Arch = None,
-    pretrained: options.Pretrained = True,
-    epochs: options.Epochs = None,
-    batch_size: options.BatchSize = None,
-    learning_rate: options.LearningRate = None,
-    augment: options.Augment = None,
-    bound_weight: options.BoundWeight = None,
-    temper: options.Temper = None,
-    rivals: options.Rivals = None,
-    resplit: options.Resplit = False,
-    seed: options.Seed = 0,
-    device: options.Device = "auto",
-    fast: options.Fast = True,
-    **source: Any,
+    iterations: options.Iterations = None,
+    replace: options.Replace = False,
+    **shared: Any,
 ) -> None:
     """Train one model. The same command resumes an interrupted run."""
-    given, result = locals(), None
+    given, result = inputs.all_options(locals()), None
     model = inputs.model_from(start, given, inputs.size_for_state_dict(given)) if start else None
     arguments = inputs.training_arguments(given, inputs.unwrapped(model))
     # A verifier changes no answer, and rub-head's ε is not one of images.
     if model is None or arguments["threat"] is None or method.partition(":")[0] in ("verifier", "rub-head"):
         mr.train(method=method, start=model, classes=classes, **arguments)
     else:
-        result = mr.harden(model, method=method, classes=classes, quick=quick, budget=budget, **arguments)[1]
-    print(f"Model: {out / 'model.safetensors'}")
+        arguments |= {name: given[name] for name in ("quick", "budget", "iterations", "replace")}
+        result = mr.harden(model, method=method, classes=classes, **arguments)[1]
+    show_model(out)
     if method == "smooth":
-        print(f"Certify it with: medrobust audit ... --smooth {arguments['threat'].eps:g}")
+        console().print(f"Certify it with: medrobust audit ... --smooth {arguments['threat'].eps:g}")
     if result:
         conclude(result, out)

@@ -7,14 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medrobust.data.dataset import Dataset
+from medrobust.ranks import own_rows
 
-Augmentation = Callable[[Tensor], Tensor]
+Augmentation = Callable[[Tensor, Tensor], Tensor]
+"""(images, a few uniform random numbers for each, on the CPU) -> images."""
+DRAWS = 3
 
 
-def _turns(x: Tensor) -> Tensor:
+def _turns(x: Tensor, draws: Tensor) -> Tensor:
     """One of the eight right-angle turns and mirrors for each image."""
-    out = torch.empty_like(x)
-    variants = torch.randint(8, (len(x),))
+    out, variants = torch.empty_like(x), (8 * draws[:, 0]).long()
     for variant in range(8):
         rows = (variants == variant).nonzero().squeeze(1).to(x.device, non_blocking=True)
         turned = x[rows].rot90(variant % 4, (2, 3))
@@ -22,16 +24,16 @@ def _turns(x: Tensor) -> Tensor:
     return out
 
 
-def _shifts(x: Tensor) -> Tensor:
+def _shifts(x: Tensor, draws: Tensor) -> Tensor:
     """Up to a sixteenth of the side, by whole pixels. Left stays left, as it must in a chest X-ray."""
     size = x.shape[-1]
     reach = max(1, size // 16)
     windows = F.pad(x, (reach,) * 4, mode="replicate").unfold(2, size, 1).unfold(3, size, 1)
-    top, left = torch.randint(2 * reach + 1, (2, len(x))).to(x.device, non_blocking=True)
+    top, left = ((2 * reach + 1) * draws[:, :2].T).long().to(x.device, non_blocking=True)
     return windows[torch.arange(len(x), device=x.device), :, top, left]
 
 
-AUGMENTATIONS: dict[str, Augmentation] = {"none": lambda x: x, "shifts": _shifts, "turns": _turns}
+AUGMENTATIONS: dict[str, Augmentation] = {"none": lambda x, draws: x, "shifts": _shifts, "turns": _turns}
 
 
 def balanced_order(labels: Tensor, count: int) -> Tensor:
@@ -47,6 +49,13 @@ def balanced_order(labels: Tensor, count: int) -> Tensor:
 def training_batches(
     data: Dataset, batch_size: int, augment: Augmentation, device: torch.device, *, steps: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Every batch is full, so that a compiled step sees one shape."""
-    for rows in balanced_order(data.labels, steps * batch_size).view(steps, batch_size):
-        yield augment(data.images(rows.numpy(), device)), data.labels[rows].to(device, non_blocking=True)
+    """Every batch is full, so that a compiled step sees one shape. Each process gets its own part of it.
+
+    All the random numbers are drawn at this call, so the batches depend on nothing that happens between them.
+    """
+    own = own_rows(batch_size)
+    order = balanced_order(data.labels, steps * batch_size).view(steps, batch_size)[:, own]
+    return (
+        (augment(data.images(rows.numpy(), device), draws), data.labels[rows].to(device, non_blocking=True))
+        for rows, draws in zip(order, torch.rand(steps, batch_size, DRAWS)[:, own], strict=True)
+    )

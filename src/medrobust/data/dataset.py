@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Dataset:
     """What was wrong with each image or row that was skipped."""
     store: Store = field(repr=False)
     source: Source = field(repr=False)
+    opened: dict[str, Any] | None = field(default=None, repr=False)
+    """What `load_dataset` was given."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -90,6 +92,10 @@ class Dataset:
     def subset(self, rows: NDArray[Any]) -> "Dataset":
         """The rows picked by a mask or by their numbers."""
         return replace(self, rows=self.rows.iloc[rows].reset_index(drop=True))
+
+    def portable(self) -> "Dataset":
+        """To be sent to another machine: with its pictures, but no way back to their files."""
+        return replace(self, source=replace(self.source, originals=partial(iter, ())))
 
     def split(self, name: str) -> "Dataset":
         """The images that the data itself declares as "train", "val" or "test"."""

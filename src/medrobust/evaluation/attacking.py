@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from medrobust import ranks
 from medrobust.attacks import ATTACKS, Descent, goals
 from medrobust.attacks.auto_pgd import AutoPGD
 from medrobust.attacks.borrowed import UNIVERSAL_STEPS, Given, Transfer, fit_universal
@@ -19,13 +20,14 @@ from medrobust.attacks.searching import Search
 from medrobust.engine import Frozen
 from medrobust.errors import InputError
 from medrobust.evaluation.curve import find_breaks
-from medrobust.evaluation.findings import Example, Findings, Witness
+from medrobust.evaluation.findings import Example, Witness
+from medrobust.evaluation.pieces import Pieces
 from medrobust.evaluation.settings import FOLLOWING, AuditSettings
+from medrobust.memory import fitting
 from medrobust.models.margin import class_scores
 from medrobust.progress import Task
 from medrobust.threat import Threat
 
-_WITNESSES_PER_ATTACK = 4
 _BATCHES_FOR_UNIVERSAL = 8
 
 
@@ -34,16 +36,18 @@ class Attacker:
     victim: Victim
     surrogate: Frozen | None
     settings: AuditSettings
-    findings: Findings
+    pieces: Pieces
     like: Tensor
     """A batch of images, of the model's device and type."""
-    batch_size: int
     task: Task
 
     def __post_init__(self) -> None:
-        self.unfinished = np.zeros(len(self.findings.cases), bool)
-        """Where the last APGD had not converged."""
+        self.findings = self.pieces.findings
         self._share = 0.0
+
+    @property
+    def batch_size(self) -> int:
+        return fitting(self.pieces.batch_size)
 
     def batch(self, rows: NDArray[Any]) -> tuple[Tensor, Tensor]:
         return self.findings.cases.batch(rows, self.like)
@@ -66,11 +70,12 @@ class Attacker:
         findings.breaks[title] = (
             findings.first_break.copy() if follows else np.where(findings.margins > 0, len(findings.grid), 0)
         )
-        self._share, done = settings.passes(title) / max(1, len(rows)), self.task.done
+        self._share, done = ranks.count() * settings.passes(title) / max(1, len(rows)), self.task.done
         if name == "universal":
-            self._apply_universal(title, rows, target)
+            self.pieces.once(partial(self._apply_universal, title, rows, target), rows)
         elif isinstance(attack := self._named(name), Minimiser):
-            self._minimise(title, attack, rows, target)
+            findings.stalls[title] = np.zeros(len(labels), bool)
+            self.pieces.over(rows, partial(self._minimise, title, attack, target))
         else:
             self.bracket(title, attack, findings.open_rows if follows else rows, target, follows=follows)
         self.task.advance(done + settings.passes(title) - self.task.done)
@@ -89,30 +94,11 @@ class Attacker:
         """Find where `attack` breaks these images. If it `follows` others, it starts just below their breaks."""
         findings = self.findings
         victim = self.victim if view is None else Victim(self.victim.exact, view, view)
-        breaks = findings.breaks[title] = np.minimum(
+        findings.breaks[title] = np.minimum(
             findings.breaks.get(title, findings.first_break), findings.first_break if follows else len(findings.grid)
         )
-        margins = torch.tensor(findings.margins[rows])
-        slopes = 1e-30 * margins if follows or len(findings.grid) == 1 else self._slopes(rows)
-        survived = findings.proved[rows] - 1 if follows else np.full(len(rows), -1)
-        unfinished = self.unfinished if isinstance(attack, AutoPGD) else self.unfinished.copy()  # only it can tell
-        unfinished[rows], probed = False, np.zeros(len(rows), bool)
-
-        def probe(picked: Tensor, eps: Tensor) -> Outcome:
-            these = rows[picked.numpy()]
-            x, y = self.batch(these)
-            threat = Threat(eps.to(x.device), self.settings.norm)
-            outcome = run_attack(attack, victim, x, _goal(y, target), threat, stop_early=True)
-            self.keep(title, these, x, outcome, eps.numpy())
-            unfinished[these] = np.where(outcome.broken.cpu(), unfinished[these], outcome.unfinished.cpu())
-            self.task.advance(0.9 * self._share * int((~probed[picked.numpy()]).sum()))
-            probed[picked.numpy()] = True
-            return outcome
-
-        known = torch.tensor(survived), torch.tensor(breaks[rows])
-        first, stalled = find_breaks(probe, torch.tensor(findings.grid), margins, slopes, self.batch_size, known)
-        breaks[rows] = first.numpy()
-        findings.stalls.setdefault(title, np.zeros(len(breaks), bool))[rows] = stalled.numpy()
+        findings.stalls.setdefault(title, np.zeros(len(findings.cases), bool))
+        self.pieces.over(rows, partial(self._bracket, title, attack, victim, target, follows))
 
     def keep(
         self, title: str, rows: NDArray[Any], x: Tensor, outcome: Outcome, eps: NDArray[Any] | None = None
@@ -127,11 +113,43 @@ class Attacker:
         if eps is None and title in findings.breaks:
             findings.breaks[title][rows] = np.minimum(findings.breaks[title][rows], places)
         for number in np.flatnonzero(places < len(findings.grid)):
-            witness = Witness(int(rows[number]), float(findings.grid[places[number]]), points[number], title)
-            self._keep_example(witness, x[number])
-            was_proved = findings.proofs is not None and findings.proofs.by[witness.row, places[number]] != ""
-            if was_proved or sum(kept.by == title for kept in findings.witnesses) < _WITNESSES_PER_ATTACK:
-                findings.witnesses.append(witness._replace(attacked=witness.attacked.clone()))
+            row, radius, point = int(rows[number]), float(findings.grid[places[number]]), points[number]
+            if findings.wants_witness(row, radius, title):
+                findings.witnesses.append(Witness(row, radius, _array(point), title))
+            if point.dim() == 3 and len(point) in (1, 3) and findings.wants_example(row, radius):
+                label = int(findings.cases.labels[row])
+                example = Example(_array(x[number]), _array(point), radius, title, label, self.answer(point, label))
+                findings.examples[label] = row, example
+
+    def answer(self, attacked: Tensor, label: int) -> int:
+        ranking = class_scores(self.victim.exact(attacked[None]))[0].argsort(descending=True).tolist()
+        return next(int(number) for number in ranking if number != label)
+
+    def _bracket(
+        self, title: str, attack: Search, victim: Victim, target: int | None, follows: bool, rows: NDArray[Any]
+    ) -> None:
+        findings, breaks = self.findings, self.findings.breaks[title]
+        margins = torch.tensor(findings.margins[rows])
+        slopes = 1e-30 * margins if follows or len(findings.grid) == 1 else self._slopes(rows)
+        survived = findings.proved[rows] - 1 if follows else np.full(len(rows), -1)
+        unfinished, probed = np.zeros(len(rows), bool), np.zeros(len(rows), bool)
+
+        def probe(picked: Tensor, eps: Tensor) -> Outcome:
+            these = picked.numpy()
+            x, y = self.batch(rows[these])
+            threat = Threat(eps.to(x.device), self.settings.norm)
+            outcome = run_attack(attack, victim, x, _goal(y, target), threat, stop_early=True)
+            self.keep(title, rows[these], x, outcome, eps.numpy())
+            unfinished[these] = np.where(outcome.broken.cpu(), unfinished[these], outcome.unfinished.cpu())
+            self.task.advance(0.9 * self._share * int((~probed[these]).sum()))
+            probed[these] = True
+            return outcome
+
+        known = torch.tensor(survived), torch.tensor(breaks[rows])
+        first, stalled = find_breaks(probe, torch.tensor(findings.grid), margins, slopes, self.batch_size, known)
+        breaks[rows], findings.stalls[title][rows] = first.numpy(), stalled.numpy()
+        if isinstance(attack, AutoPGD):  # only it can tell
+            findings.unfinished[rows] = unfinished
 
     def _named(self, name: str) -> Search | Minimiser:
         settings = self.settings
@@ -142,18 +160,16 @@ class Attacker:
 
     def _slopes(self, rows: NDArray[Any]) -> Tensor:
         """Each margin's first-order fall for each unit of ε."""
-        ball, slopes = Threat(1.0, self.settings.norm), [self.like.new_zeros(0)]
-        for x, y in map(self.batch, self.batches(rows)):
-            slopes.append(ball.dual_norm(goals.mistake(y).descent(self.victim.fast, x)[1]))
-        return torch.cat(slopes).cpu()
+        ball, net = Threat(1.0, self.settings.norm), self.victim.fast
+        batches = map(self.batch, self.batches(rows))
+        return torch.cat([ball.dual_norm(goals.mistake(y).descent(net, x)[1]) for x, y in batches]).cpu()
 
-    def _minimise(self, title: str, attack: Minimiser, rows: NDArray[Any], target: int | None) -> None:
-        stalls = self.findings.stalls[title] = np.zeros(len(self.findings.cases), bool)
+    def _minimise(self, title: str, attack: Minimiser, target: int | None, rows: NDArray[Any]) -> None:
         for these in self.batches(rows):
             x, y = self.batch(these)
             outcome = run_minimiser(attack, self.victim, x, _goal(y, target), self.settings.norm)
             self.keep(title, these, x, outcome)
-            stalls[these] = outcome.stalled.cpu().numpy()
+            self.findings.stalls[title][these] = outcome.stalled.cpu().numpy()
             self.task.advance(self._share * len(these))
 
     def _apply_universal(self, title: str, rows: NDArray[Any], target: int | None) -> None:
@@ -175,18 +191,10 @@ class Attacker:
                     self.keep(title, these, images, outcome, np.full(len(these), eps))
                     findings.breaks[title][these[outcome.broken.cpu().numpy()]] = place
 
-    def _keep_example(self, witness: Witness, clean: Tensor) -> None:
-        """One image a class, at the smallest ε that broke it."""
-        (row, eps, attacked, attack), examples = witness, self.findings.examples
-        kept = examples.get(label := int(self.findings.cases.labels[row]))
-        if clean.dim() == 3 and len(clean) in (1, 3) and (kept is None or (kept[0] == row and eps < kept[1].eps)):
-            before, after = (image.cpu().numpy().copy() for image in (clean, attacked))
-            examples[label] = row, Example(before, after, eps, attack, label, self.answer(attacked, label))
-
-    def answer(self, attacked: Tensor, label: int) -> int:
-        ranking = class_scores(self.victim.exact(attacked[None]))[0].argsort(descending=True).tolist()
-        return next(int(number) for number in ranking if number != label)
-
 
 def _goal(y: Tensor, target: int | None) -> goals.Goal:
     return goals.mistake(y) if target is None else goals.answer(torch.full_like(y, target))
+
+
+def _array(image: Tensor) -> NDArray[Any]:
+    return image.cpu().numpy().copy()

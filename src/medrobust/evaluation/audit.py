@@ -2,100 +2,157 @@
 
 import time
 from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from medrobust import ranks
 from medrobust.attacks.judging import Victim
+from medrobust.data.digests import digest
 from medrobust.devices import keep_freed_memory, seeded
 from medrobust.engine import Exact, Freezer
 from medrobust.evaluation import behaviour
 from medrobust.evaluation.attacking import Attacker
 from medrobust.evaluation.escalation import Escalation
 from medrobust.evaluation.findings import Findings
-from medrobust.evaluation.grey_levels import survival_on_levels
+from medrobust.evaluation.grey_levels import attack_on_levels
+from medrobust.evaluation.journal import Journal
+from medrobust.evaluation.pieces import Pieces
 from medrobust.evaluation.plausibility import at_chance, better_normalisation
 from medrobust.evaluation.proving import Cascade
-from medrobust.evaluation.pushing import attacked_odds
+from medrobust.evaluation.pushing import push_odds
 from medrobust.evaluation.settings import FIRST, AuditSettings
 from medrobust.evaluation.smoothing import smooth_cases
 from medrobust.evaluation.subject import Subject
-from medrobust.models.margin import class_scores, log_odds, margin
+from medrobust.memory import Backoff, fitting
+from medrobust.models.margin import log_odds, margin
 from medrobust.models.modes import preserved
 from medrobust.progress import Progress
 from medrobust.threat import Threat
+from medrobust.version import __version__
 
 _SAMPLE = 8
 _IMAGES_FOR_NORMALISATION = 256
+_CLEAN_BATCHES_PER_PIECE = 16
 
 
 def audit_model(
-    subject: Subject, settings: AuditSettings, progress: Progress, title: str, surrogate: Subject | None = None
+    subject: Subject,
+    settings: AuditSettings,
+    progress: Progress,
+    name: str,
+    surrogate: Subject | None = None,
+    out: Path | None = None,
 ) -> Findings:
-    started, cases, scored, like = time.perf_counter(), subject.cases, subject.scored, subject.like
-    batch_size = settings.batch_size or subject.batch_size
+    """With `out`, the same audit goes on from where it was stopped there, or is just read back."""
+    started, device = time.perf_counter(), subject.like.device
     keep_freed_memory()
-    with seeded(settings.seed, like.device), torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
-        stack.enter_context(preserved(scored.model))
-        sample = cases.batch(torch.randperm(len(cases)).numpy()[: min(_SAMPLE, batch_size)], like)[0]
-        irregularity, exact = behaviour.irregularity(scored.judge, sample), Exact(scored.judge)
-        first_scores, findings = exact(sample), _clean_findings(subject, settings, batch_size)
-        threat = Threat(settings.eps[-1], settings.norm)
-        view = behaviour.choose_view(scored.logits, sample, threat, is_random=irregularity == behaviour.RANDOM)
-        findings.notes += [view.reason] * bool(view.reason)
-
-        passes, first_batch = sum(map(settings.passes, settings.attacks)), cases.batch(slice(batch_size), like)[0]
-        freezer = Freezer(fast=settings.fast and not irregularity, planned_passes=passes * len(cases) / batch_size)
-        fast = view.net or stack.enter_context(freezer.freeze(scored.logits, first_batch))
-        victim = Victim(exact, fast, view.net or Exact(scored.logits))
-        other = Exact(surrogate.scored.logits) if surrogate else None
-        budget = 0 if irregularity or (findings.unsure != "").any() else settings.seconds_for_proofs(len(cases))
-        cascade = Cascade(scored.logits, findings, settings.norm, like, budget, progress)
-        with progress.task(title, passes) as task:
-            attacker = Attacker(victim, other, settings, findings, like, batch_size, task)
-            for name in settings.attacks:
-                attacker.run(name)
-                if settings.is_standard and name == FIRST[-1]:
-                    cascade.run(cheap_only=True)  # what is proved needs no dearer attack
-            if not irregularity:
-                Escalation(attacker, scored.logits).run(is_masked=bool(view.reason))
-            irregularity = irregularity or behaviour.STATEFUL * behaviour.differ(first_scores, exact(sample))
-            if irregularity:
-                findings.doubts.append(irregularity)
-                findings.proofs = None
-                findings.unsure[:] = "inconclusive"
-            else:
-                cascade.run(cheap_only=False)
-            if settings.is_standard and cases.positive_number is not None:
-                findings.attacked_odds = attacked_odds(attacker, cases.positive_number)
-            if settings.is_standard or settings.export:
-                findings.levels = survival_on_levels(attacker)
-        if sigma := settings.smooth:
-            findings.smoothing = smooth_cases(
-                scored.judge, cases, like, sigma, settings.smooth_samples, settings.seed, progress
-            )
-    findings.seconds = time.perf_counter() - started
+    with seeded(settings.seed, device), torch.inference_mode(False), torch.no_grad(), preserved(subject.scored.model):
+        journal = Journal(_journal_folder(out, subject, surrogate, settings), settings.seed, device)
+        if state := journal.outcome():
+            progress.say(f"{name}: already audited")
+            return Findings.restored(subject.cases, np.array(settings.eps), state)
+        pieces = _score_clean(subject, settings, journal)
+        _attack_and_prove(subject, surrogate, settings, pieces, progress, f"Attacking {name}")
+        if settings.smooth:
+            smooth_cases(subject, settings, pieces, progress)
+    findings = pieces.findings
+    findings.seconds = time.perf_counter() - started + journal.replayed_seconds
+    journal.close(findings.state())
     return findings
 
 
-def _clean_findings(subject: Subject, settings: AuditSettings, batch_size: int) -> Findings:
-    cases, positive = subject.cases, subject.cases.positive_number
-    scores = subject.scores(cases, batch_size)
+def _journal_folder(
+    out: Path | None, subject: Subject, surrogate: Subject | None, settings: AuditSettings
+) -> Path | None:
+    """Named after all that the findings depend on, so that those of other settings are never picked up."""
+    if not out and ranks.count() == 1:
+        return None
+    subjects = [subject, *[surrogate] * bool(surrogate)]
+    facts = ascii([__version__, asdict(settings), [each.identity for each in subjects if each]])
+    ranks.require_same("models, images or settings", facts)
+    answers = b"".join(each.fingerprint() for each in subjects if each)
+    return out and out / "progress" / digest(facts.encode() + answers)[:16]
+
+
+def _score_clean(subject: Subject, settings: AuditSettings, journal: Journal) -> Pieces:
+    cases, positive, backoff = subject.cases, subject.cases.positive_number, Backoff()
+    batch_size = settings.batch_size or subject.batch_size
+
+    def score(start: int) -> NDArray[Any]:
+        part = cases.subset(slice(start, start + _CLEAN_BATCHES_PER_PIECE * batch_size))
+        return backoff(lambda: subject.scores(part, batch_size)).numpy()
+
+    parts = journal.each(score, range(0, len(cases), _CLEAN_BATCHES_PER_PIECE * batch_size))
+    scores = torch.from_numpy(np.concatenate(list(parts)))
     odds = None if positive is None else _array(log_odds(scores, torch.full((len(cases),), positive)))
     margins = _array(margin(scores, torch.tensor(cases.labels)))
-    findings = Findings(cases, np.array(settings.eps), class_scores(scores).argmax(1).numpy(), margins, odds)
+    findings = Findings(cases, np.array(settings.eps), scores.argmax(1).numpy(), margins, odds)
+    pieces = Pieces(findings, journal, backoff, batch_size)
+
+    def try_other_normalisations() -> tuple[str, bool]:
+        count = min(_IMAGES_FOR_NORMALISATION, 4 * batch_size)
+        x, y = cases.batch(torch.randperm(len(cases)).numpy()[:count], subject.like)
+        return better_normalisation(subject.scored.logits, x, y, fitting(batch_size))
+
     if not subject.is_ours:
-        doubt = ""
-        if not subject.states_preprocessing:
-            count = min(_IMAGES_FOR_NORMALISATION, 4 * batch_size)
-            x, y = cases.batch(torch.randperm(len(cases)).numpy()[:count], subject.like)
-            doubt, is_sure = better_normalisation(subject.scored.logits, x, y, batch_size)
-            findings.unsure[:] = "inconclusive" * is_sure  # these would be the figures of another model
+        doubt, is_sure = ("", False) if subject.states_preprocessing else pieces.once(try_other_normalisations)
+        findings.unsure[:] = "inconclusive" * is_sure  # these would be the figures of another model
         doubt = doubt or at_chance(findings.predictions, odds, cases.labels, positive)
         findings.doubts += [doubt] * bool(doubt)
-    return findings
+    return pieces
 
 
-def _array(values: Tensor) -> np.ndarray:
+def _attack_and_prove(
+    subject: Subject, surrogate: Subject | None, settings: AuditSettings, pieces: Pieces, progress: Progress, title: str
+) -> None:
+    cases, scored, like, findings = subject.cases, subject.scored, subject.like, pieces.findings
+    sample = cases.batch(torch.randperm(len(cases)).numpy()[: min(_SAMPLE, pieces.batch_size)], like)[0]
+    irregularity, exact = pieces.once(lambda: behaviour.irregularity(scored.judge, sample)), Exact(scored.judge)
+    threat, is_random = Threat(settings.eps[-1], settings.norm), irregularity == behaviour.RANDOM
+    view = pieces.backoff(
+        lambda: behaviour.choose_view(scored.logits, sample[: fitting(len(sample))], threat, is_random=is_random)
+    )
+    masking, first_scores = pieces.once(lambda: view.reason), exact(sample)
+    findings.notes += [masking] * bool(masking)
+
+    def drift() -> str:
+        return behaviour.STATEFUL * pieces.once(lambda: behaviour.differ(first_scores, exact(sample)))
+
+    passes = sum(map(settings.passes, settings.attacks))
+    planned = passes * len(cases) / pieces.batch_size / ranks.count()
+    freezer = Freezer(fast=settings.fast and not irregularity, planned_passes=planned)
+    can_prove = not irregularity and not (findings.unsure != "").any()
+    with ExitStack() as stack:
+        first_batch = cases.batch(slice(pieces.batch_size), like)[0]
+        fast = view.net or stack.enter_context(freezer.freeze(scored.logits, first_batch))
+        victim = Victim(exact, fast, view.net or Exact(scored.logits))
+        cascade = Cascade(scored.logits, pieces, settings, like, progress) if can_prove else None
+        task = stack.enter_context(progress.task(title, passes))
+        attacker = Attacker(victim, Exact(surrogate.scored.logits) if surrogate else None, settings, pieces, like, task)
+        for name in settings.attacks:
+            attacker.run(name)
+            irregularity = irregularity or drift()  # after each, since a resumed audit meets a fresh model
+            if cascade and settings.is_standard and name == FIRST[-1] and not irregularity:
+                cascade.run(cheap_only=True)  # what is proved needs no dearer attack
+        if not irregularity:
+            Escalation(attacker, scored.logits).run(is_masked=bool(masking))
+        if irregularity := irregularity or drift():
+            findings.doubts.append(irregularity)
+            findings.provers, findings.proof_notes = None, []
+            findings.unsure[:] = "inconclusive"
+        elif cascade:
+            cascade.run(cheap_only=False)
+        if settings.is_standard and cases.positive_number is not None:
+            push_odds(attacker, cases.positive_number)
+        if settings.is_standard or settings.export:
+            attack_on_levels(attacker)
+
+
+def _array(values: Tensor) -> NDArray[Any]:
     return values.double().numpy()

@@ -82,8 +82,8 @@ class Cases:
     def batch(self, rows: slice | NDArray[Any], like: Tensor) -> tuple[Tensor, Tensor]:
         return self.images(rows, like.device).to(like.dtype), torch.tensor(self.labels[rows], device=like.device)
 
-    def subset(self, kept: NDArray[Any]) -> "Cases":
-        return replace(self, rows=self.rows[kept].reset_index(drop=True))
+    def subset(self, kept: slice | NDArray[Any]) -> "Cases":
+        return replace(self, rows=self.rows.iloc[kept].reset_index(drop=True))
 
     def named(self, outputs: int) -> "Cases":
         """Check the labels against the model's number of outputs, and name the classes if nothing else has."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from medrobust.attacks.auto_pgd import AutoPGD
 from medrobust.attacks.descent import Descent
 from medrobust.attacks.goals import mistake
-from medrobust.attacks.judging import Victim, run_attack, run_minimiser
+from medrobust.attacks.judging import Victim, run_in_batches
 from medrobust.attacks.minimal import MinimumNorm
 from medrobust.attacks.random_search import Noise, Square
 from medrobust.attacks.searching import Search
@@ -44,7 +44,7 @@ class Escalation:
         stalled = np.all(own, 0) if own else findings.stalls.get("transfer", np.zeros(len(findings.cases), bool))
         if "apgd" in findings.stalls:
             stalled = findings.stalls["apgd"]
-        unfinished, open_rows = attacker.unfinished.copy(), findings.open_rows
+        unfinished, open_rows = findings.unfinished.copy(), findings.open_rows
         if not len(open_rows):
             return
         symptom = (self._square_won() or self._symptom([attacker.victim.fast])) if own else ""
@@ -82,7 +82,7 @@ class Escalation:
         if not len(rows := findings.open_rows[unfinished[findings.open_rows]]):
             return
         attacker.bracket(TITLE, AutoPGD(400), rows, view=attacker.victim.careful)
-        left = np.intersect1d(rows[attacker.unfinished[rows]], findings.open_rows)
+        left = np.intersect1d(rows[findings.unfinished[rows]], findings.open_rows)
         findings.unsure[left] = "no convergence"
         if len(left) > max(1, _MOST_UNFINISHED * len(findings.cases)):
             findings.doubts.append(f"On {len(left)} images the attack was still gaining after 400 steps.")
@@ -96,16 +96,19 @@ class Escalation:
 
     def _symptom(self, views: list[Frozen]) -> str:
         """What shows, on some survivors, that none of the views has a gradient worth following."""
-        attacker, open_rows = self.attacker, self.attacker.findings.open_rows
-        rows = open_rows[
-            torch.randperm(len(open_rows)).numpy()[: np.clip(len(attacker.findings.cases) // 10, *_SAMPLE)]
-        ]
-        (x, y), threat = attacker.batch(rows), attacker.threat(attacker.findings.first_break[rows] - 1)
+        open_rows = self.attacker.findings.open_rows
+        return self.attacker.pieces.once(lambda: self._examine(views, open_rows), open_rows)
+
+    def _examine(self, views: list[Frozen], open_rows: NDArray[Any]) -> str:
+        attacker = self.attacker
+        count = int(np.clip(len(attacker.findings.cases) // 10, *_SAMPLE))
+        rows = open_rows[torch.randperm(len(open_rows)).numpy()[:count]]
+        (x, y), threat = attacker.batch(rows), attacker.threat((attacker.findings.first_break[rows] - 1).clip(0))
         exact, goal = attacker.victim.exact, mistake(y)
 
         def reached(attack: Search, views: list[Frozen], threat: Threat) -> Tensor:
             victims = (Victim(exact, view, attacker.victim.careful) for view in views)
-            outcomes = [run_attack(attack, victim, x, goal, threat, stop_early=True) for victim in victims]
+            outcomes = [run_in_batches(attack, victim, x, goal, threat, attacker.batch_size) for victim in victims]
             for outcome in outcomes:  # a perturbation in hand counts, whatever it was sought for
                 attacker.keep(CHECK, rows, x, outcome)
             return torch.stack([outcome.margin.nan_to_num(0).clamp(min=0) for outcome in outcomes]).amin(0)
@@ -126,7 +129,8 @@ class Escalation:
         unbroken = torch.tensor(np.isinf(attacker.findings.distance[rows]), device=x.device)
         for view in views:
             if unbroken.sum() > len(rows) / 2:  # this attack widens its ball until it holds every image there is
-                unbroken &= ~run_minimiser(MinimumNorm(20), Victim(exact, view, view), x, goal, threat.norm).broken
+                victim = Victim(exact, view, view)
+                unbroken &= ~run_in_batches(MinimumNorm(20), victim, x, goal, threat, attacker.batch_size).broken
         if unbroken.sum() > len(rows) / 2:
             unbroken &= reached(AutoPGD(30, True), views, threat.with_eps(threat.size(torch.ones_like(x)) / 2)) > 0
         held = int(unbroken.sum())

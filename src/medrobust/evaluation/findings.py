@@ -1,33 +1,29 @@
 """What an audit has found out about one model, image by image."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
-from torch import Tensor
 
 from medrobust.evaluation.cases import Cases
+
+_WITNESSES_PER_ATTACK = 4
+_BY_IMAGE = ("first_break", "breaker", "distance", "unsure", "unfinished", "provers")
+_BY_ATTACK = ("breaks", "stalls")
+_OF_THE_WHOLE = (
+    *("predictions", "margins", "odds", "attacked_odds", "levels", "smoothing"),
+    *("doubts", "notes", "proof_notes", "seconds"),
+)
 
 
 class Witness(NamedTuple):
     row: int
     eps: float
-    attacked: Tensor
+    attacked: NDArray[Any]
     by: str
-
-
-@dataclass
-class Proofs:
-    by: NDArray[Any]
-    """(images, ε): the method that proved each, or ""."""
-    notes: list[str] = field(default_factory=list)
-    """Why images stay open that more work might have settled."""
-
-    @property
-    def count(self) -> NDArray[Any]:
-        return np.asarray((self.by != "").sum(1))
 
 
 class Example(NamedTuple):
@@ -63,6 +59,8 @@ class Findings:
     """For each attack, the place of each image's smallest breaking ε."""
     stalls: dict[str, NDArray[Any]] = field(default_factory=dict)
     """For each attack, where it had no gradient to follow."""
+    provers: NDArray[Any] | None = None
+    """(images, ε): the method that proved each, or ""."""
     attacked_odds: NDArray[Any] | None = None
     """(images, ε): those odds, moved as far the wrong way as the attack could."""
     levels: NDArray[Any] | None = None
@@ -76,8 +74,10 @@ class Findings:
     """Why the audit is inconclusive."""
     notes: list[str] = field(default_factory=list)
     """What the audit noticed, and did about it."""
-    proofs: Proofs | None = None
-    smoothing: pd.DataFrame | None = None
+    proof_notes: list[str] = field(default_factory=list)
+    """Why images stay open that more work might have settled."""
+    smoothing: dict[str, Any] = field(default_factory=dict)
+    """The columns of smoothing.csv."""
     seconds: float = 0
 
     def __post_init__(self) -> None:
@@ -89,17 +89,75 @@ class Findings:
         """The size of the smallest perturbation in hand."""
         self.unsure: NDArray[Any] = np.full(count, "", object)
         """Why an image's survival is not believed, or ""."""
+        self.unfinished: NDArray[Any] = np.zeros(count, bool)
+        """Where the last APGD had not converged."""
+
+    @property
+    def all_rows(self) -> NDArray[Any]:
+        return np.arange(len(self.margins))
 
     @property
     def proved(self) -> NDArray[Any]:
         """At how many of the ε each image is proved: always the smallest ones."""
-        return self.proofs.count if self.proofs else np.zeros(len(self.margins), int)
+        return np.zeros(len(self.margins), int) if self.provers is None else np.asarray((self.provers != "").sum(1))
 
     @property
     def open_rows(self) -> NDArray[Any]:
         return np.flatnonzero(self.proved < self.first_break)
 
-    def note_breaks(self, by: str, rows: NDArray[Any] | slice, places: NDArray[Any]) -> None:
-        earlier = np.arange(len(self.margins))[rows][places < self.first_break[rows]]
+    def note_breaks(self, by: str, rows: NDArray[Any], places: NDArray[Any]) -> None:
+        self.breaker[rows[places < self.first_break[rows]]] = by
         self.first_break[rows] = np.minimum(self.first_break[rows], places)
-        self.breaker[earlier] = by
+
+    def was_proved(self, row: int, eps: float) -> bool:
+        return self.provers is not None and self.provers[row, np.searchsorted(self.grid, eps)] != ""
+
+    def wants_witness(self, row: int, eps: float, by: str) -> bool:
+        return self.was_proved(row, eps) or sum(kept.by == by for kept in self.witnesses) < _WITNESSES_PER_ATTACK
+
+    def wants_example(self, row: int, eps: float) -> bool:
+        """One image a class, at the smallest ε that broke it."""
+        kept = self.examples.get(int(self.cases.labels[row]))
+        return kept is None or (kept[0] == row and eps < kept[1].eps)
+
+    @contextmanager
+    def changes_to(self, rows: NDArray[Any]) -> Iterator[dict[str, Any]]:
+        """Fills a dictionary with what the block found out about these images, to be given to `apply`."""
+        changes: dict[str, Any] = {}
+        witnesses, examples, exported = self.witnesses, self.examples, self.exported
+        # These depend on the order of the blocks, so they only count once they are applied.
+        self.witnesses, self.examples, self.exported = list(witnesses), dict(examples), {}
+        yield changes
+        changes |= self._about(rows)
+        changes["witnesses"] = self.witnesses[len(witnesses) :]
+        changes["examples"] = [kept for label, kept in self.examples.items() if kept is not examples.get(label)]
+        self.witnesses, self.examples, self.exported = witnesses, examples, exported
+
+    def apply(self, rows: NDArray[Any], changes: dict[str, Any]) -> None:
+        for name in set(_BY_IMAGE) & set(changes):
+            getattr(self, name)[rows] = changes[name]
+        for name in _BY_ATTACK:
+            for title, values in changes[name].items():
+                getattr(self, name)[title][rows] = values
+        for witness in map(Witness._make, changes["witnesses"]):
+            self.witnesses += [witness] * self.wants_witness(witness.row, witness.eps, witness.by)
+        for row, fields in changes["examples"]:
+            if self.wants_example(row, (example := Example(*fields)).eps):
+                self.examples[example.label] = row, example
+        self.exported |= {row: Exported(*fields) for row, fields in changes["exported"].items()}
+
+    def state(self) -> dict[str, Any]:
+        whole = {name: getattr(self, name) for name in _OF_THE_WHOLE}
+        return whole | self._about(self.all_rows) | {"examples": list(self.examples.values()), "witnesses": []}
+
+    @classmethod
+    def restored(cls, cases: Cases, grid: NDArray[Any], state: dict[str, Any]) -> "Findings":
+        findings = cls(cases, grid, state["predictions"], state["margins"], state["odds"])
+        vars(findings).update({name: state[name] for name in {*_OF_THE_WHOLE, *_BY_IMAGE, *_BY_ATTACK} & set(state)})
+        findings.apply(findings.all_rows, state)
+        return findings
+
+    def _about(self, rows: NDArray[Any]) -> dict[str, Any]:
+        arrays = {name: values[rows] for name in _BY_IMAGE if (values := getattr(self, name)) is not None}
+        tables = {name: {title: values[rows] for title, values in getattr(self, name).items()} for name in _BY_ATTACK}
+        return arrays | tables | {"exported": self.exported}

@@ -1,5 +1,6 @@
 """The attack that is confined to a file's own grey levels. What it breaks stays broken when saved."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,15 @@ TITLE = "grey-levels"
 _ATTACKS: tuple[Search, ...] = (Descent(2, 1.0), Descent(10, random_start=True), AutoPGD(50))
 
 
-def survival_on_levels(attacker: Attacker) -> NDArray[Any]:
-    """(images, ε): 1 or 0, and NaN where ε is under one level or no file could hold the image."""
+def attack_on_levels(attacker: Attacker) -> None:
+    """It does not apply where ε is under one level, or if no file could hold some image."""
     findings, norm = attacker.findings, attacker.settings.norm
-    everyone = np.arange(len(findings.cases))
-    levels = torch.cat([levels_of(attacker.batch(rows)[0]).cpu() for rows in attacker.batches(everyone)])
-    held, survival, tried = findings.margins > 0, [], np.zeros(len(everyone))
+    levels = torch.cat([levels_of(attacker.batch(rows)[0]).cpu() for rows in attacker.batches(findings.all_rows)])
+    held, survival, tried = findings.margins > 0, [], np.zeros(len(levels))
+
+    def survivors(attack: Search, place: int, block: NDArray[Any]) -> NDArray[Any]:
+        return np.concatenate([_survive(attacker, attack, r, levels[r], place) for r in attacker.batches(block)])
+
     for place, eps in enumerate(findings.grid):
         radius = whole_levels(Threat(float(eps), norm), levels).numpy()
         if (radius < 1).any():
@@ -36,11 +40,11 @@ def survival_on_levels(attacker: Attacker) -> NDArray[Any]:
         within = np.searchsorted(findings.grid, radius / levels.numpy() * (1 - 1e-8)).clip(max=place)
         rows = np.flatnonzero(held & (findings.first_break <= within) & (radius > tried))
         for attack in _ATTACKS:
-            for these in attacker.batches(rows[held[rows]]):
-                held[these] = _survive(attacker, attack, these, levels[these], place)
+            if len(rows := rows[held[rows]]):
+                held[rows] = np.concatenate(attacker.pieces.over(rows, partial(survivors, attack, place)))
         survival.append(held & (findings.unsure == ""))
         tried = radius
-    return np.stack(survival, 1).astype(float)
+    findings.levels = np.stack(survival, 1).astype(float)
 
 
 def _survive(attacker: Attacker, attack: Search, rows: NDArray[Any], levels: torch.Tensor, place: int) -> NDArray[Any]:

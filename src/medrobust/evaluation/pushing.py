@@ -1,5 +1,6 @@
 """Moving every image's score as far the wrong way as it will go, for the AUC under attack."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,25 @@ _STEPS_IN_ALL = 20
 _LEAST_STEPS = 3
 
 
-def attacked_odds(attacker: Attacker, positive: int) -> NDArray[Any]:
-    """(images, ε). The other attacks stop at the threshold, which would leave the ranking nearly as it was."""
-    findings, victim = attacker.findings, attacker.victim
+def push_odds(attacker: Attacker, positive: int) -> None:
+    """The other attacks stop at the threshold, which would leave the ranking nearly as it was."""
+    findings = attacker.findings
     assert findings.odds is not None
     sign = np.where(findings.cases.labels == positive, 1.0, -1.0)[:, None]
-    leads = np.tile(sign * findings.odds[:, None], len(findings.grid))
+    pushed = np.concatenate(attacker.pieces.over(findings.all_rows, partial(_least_leads, attacker, positive)))
+    leads = np.minimum(sign * findings.odds[:, None], pushed)
+    if len(findings.cases.classes or ()) == 2:
+        broken = np.arange(len(findings.grid)) >= findings.first_break[:, None]
+        leads = np.where(broken, np.minimum(leads, 0), leads)
+    findings.attacked_odds = sign * np.minimum.accumulate(leads, 1)
+
+
+def _least_leads(attacker: Attacker, positive: int, block: NDArray[Any]) -> NDArray[Any]:
+    """(images, ε): the log odds of the right side of the positive class."""
+    findings, victim, leads = attacker.findings, attacker.victim, []
     descent = Descent(max(_LEAST_STEPS, _STEPS_IN_ALL // len(findings.grid)), random_start=True)
-    for rows in attacker.batches(np.arange(len(leads))):
+    for rows in attacker.batches(block):
+        leads.append(np.empty((len(rows), len(findings.grid))))
         x, y = attacker.batch(rows)
         goal, point, before = odds(torch.full_like(y, positive), y != positive), x, findings.grid[0]
         for place, eps in enumerate(findings.grid):
@@ -33,14 +45,11 @@ def attacked_odds(attacker: Attacker, positive: int) -> NDArray[Any]:
             attempt = descent.search(victim.fast, start, x, goal, threat, stop_early=False)
             point, before = threat.confine(attempt.points, x), eps
             scores = victim.exact(point)
-            leads[rows, place] = np.minimum(leads[rows, place], goal.margin(scores).cpu().numpy())
+            leads[-1][:, place] = goal.margin(scores).cpu().numpy()
             # A perturbation in hand counts, whatever it was sought for.
             is_new = torch.tensor(findings.first_break[rows] > place, device=x.device)
             left = torch.where(is_new, mistake(y).margin(scores), 1)
             attacker.keep(
                 "pgd", rows, x, Outcome(point, left, attempt.stalled, attempt.unfinished), np.full(len(rows), eps)
             )
-    if len(findings.cases.classes or ()) == 2:
-        broken = np.arange(len(findings.grid)) >= findings.first_break[:, None]
-        leads = np.where(broken, np.minimum(leads, 0), leads)
-    return np.asarray(sign * np.minimum.accumulate(leads, 1))
+    return np.concatenate(leads)

@@ -1,7 +1,9 @@
 """One call to audit: from the user's models and data to the combined results."""
 
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from medrobust.evaluation.audit import audit_model
 from medrobust.evaluation.cases import Cases, Data, Selection, in_common, select_cases, set_validation_aside
 from medrobust.evaluation.comparing import compare
 from medrobust.evaluation.metrics import metric_names
+from medrobust.evaluation.provenance import describe_run
 from medrobust.evaluation.requirements import Requirement
 from medrobust.evaluation.results import Results, combine, tabulate
 from medrobust.evaluation.settings import AuditSettings
@@ -35,15 +38,17 @@ class Reading:
 class Request:
     models: Mapping[str, nn.Module]
     data: Data
-    selection: Selection
-    reading: Reading
     settings: AuditSettings
-    requirements: Sequence[Requirement]
-    surrogate: nn.Module | None
     device: torch.device
     progress: Progress
+    out: Path | None
+    selection: Selection = field(default_factory=Selection)
+    reading: Reading = field(default_factory=Reading)
+    requirements: Sequence[Requirement] = ()
+    surrogate: nn.Module | None = None
 
     def run(self) -> Results:
+        started = time.perf_counter()
         if self.requirements and not self.settings.is_standard:
             raise InputError("A requirement needs the standard attacks: a weaker audit would pass models that fail.")
         if any(name.startswith("transfer") for name in self.settings.attacks) != (self.surrogate is not None):
@@ -58,14 +63,16 @@ class Request:
         audits, parts, checks = {}, [], []
         for name, subject in subjects.items():
             surrogate = self._surrogate_for(subject)
-            audits[name] = audit_model(subject, self.settings, self.progress, f"Attacking {name}", surrogate)
+            audits[name] = audit_model(subject, self.settings, self.progress, name, surrogate, self.out)
             known = {
                 "weights_digest": weights_digest(subject.scored.model.state_dict()),
                 "threshold": subject.threshold,
             }
             parts.append(part := tabulate(name, 0, audits[name], self.settings, known | facts))
             checks += [requirement.check(part.summary, part.run["models"][0]) for requirement in self.requirements]
-        results = combine(parts, {"requirements": checks, "multi_label": self._label_columns() is not None})
+        run = describe_run("audit", self.data, self.settings, self.device, time.perf_counter() - started)
+        run["data"]["grouped"] |= self.selection.groups is not None
+        results = combine(parts, run | {"requirements": checks, "multi_label": self._label_columns() is not None})
         if len(audits) > 1 and self._label_columns() is None:
             results.comparisons = compare(audits)
         return results

@@ -46,8 +46,9 @@ class Results:
 
     @property
     def passed(self) -> bool:
-        """Whether the audit is conclusive and every requirement is met."""
-        return not self.inconclusive and all(check["met"] for check in self.run.get("requirements", []))
+        """Whether the audit is conclusive, every requirement is met, and no model of a study failed."""
+        are_met = all(check["met"] for check in self.run.get("requirements", []))
+        return are_met and not self.inconclusive and not self.run.get("failures")
 
 
 TABLES = [column.name for column in fields(Results) if column.name not in ("run", "examples")]
@@ -62,7 +63,7 @@ def survivals(findings: Findings) -> dict[str, NDArray[Any]]:
         is_believed = (findings.unsure == "") & ~findings.stalls.get(test, np.zeros(1, bool))
         held[test] = correct & (places < breaks[:, None]) & (is_believed[:, None] | proved)
     held.pop(escalation.TITLE, None)
-    return held | ({"proved": proved} if findings.proofs else {})
+    return held | ({"proved": proved} if findings.provers is not None else {})
 
 
 def tabulate(name: str, repeat: int, findings: Findings, settings: AuditSettings, facts: dict[str, Any]) -> Results:
@@ -84,8 +85,9 @@ def tabulate(name: str, repeat: int, findings: Findings, settings: AuditSettings
     }
     results = Results(summary, pd.concat(images, ignore_index=True), run, examples)
 
-    if findings.smoothing is not None:
-        results.smoothing = findings.smoothing.assign(model=name, repeat=repeat)
+    if findings.smoothing:
+        results.smoothing = pd.DataFrame({"image": identity["image"], "label": identity["label"], **findings.smoothing})
+        results.smoothing = results.smoothing.assign(model=name, repeat=repeat)
     if _MINIMISERS & set(settings.attacks):
         results.distances = pd.DataFrame({**identity, "distance": findings.distance})
     main = {test: holds for test, holds in held.items() if test in ("worst", "proved")}
@@ -133,7 +135,7 @@ def _figures(
 
 def _verdicts(findings: Findings, place: int) -> dict[str, NDArray[Any]]:
     settled = [~(findings.margins > 0), findings.first_break <= place, findings.proved > place]
-    prover = findings.proofs.by[:, place] if findings.proofs else ""
+    prover = "" if findings.provers is None else findings.provers[:, place]
     return {
         "verdict": np.select(settled, ["wrong", "broken", "proved"], "open"),
         "by": np.select(settled, ["", findings.breaker.astype(str), prover], findings.unsure.astype(str)),
@@ -157,8 +159,8 @@ def _entry(findings: Findings, settings: AuditSettings, facts: dict[str, Any]) -
         "stalled": stalled,
         "doubts": doubts,
         "notes": findings.notes,
-        "proof_budget": settings.seconds_for_proofs(len(cases)),
-        "proof_notes": findings.proofs.notes if findings.proofs else [],
+        "proof_budget": settings.budget_for(len(cases)).seconds,
+        "proof_notes": findings.proof_notes,
         "audit_seconds": findings.seconds,
     }
 

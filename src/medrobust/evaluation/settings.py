@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from medrobust.attacks import ATTACKS
 from medrobust.attacks.minimal import Minimiser
+from medrobust.deadline import SECONDS_PER_ITERATION
 from medrobust.errors import InputError, require_choice, require_positive
+from medrobust.evaluation.budget import Budget
 from medrobust.threat import Threat, parse_eps
 
 FIRST = ("fgsm", "pgd")
@@ -31,6 +33,8 @@ class AuditSettings:
     smooth: float | None = None
     smooth_samples: int = 1000
     export: bool = False
+    iterations: int | None = None
+    """In place of `budget`."""
 
     def __post_init__(self) -> None:
         # ε = 0 is the clean test, which every audit has.
@@ -42,6 +46,9 @@ class AuditSettings:
         Threat(self.eps[-1], self.norm).require_plausible()
         require_positive(number_of_steps=self.steps, batch_size=self.batch_size)
         require_positive(budget=self.budget or None, noise_size=self.smooth, number_of_samples=self.smooth_samples)
+        require_positive(number_of_iterations=self.iterations)
+        if self.iterations and self.budget is not None:
+            raise InputError("Give the proofs a --budget in seconds, or --iterations, but not both.")
         for name in (attack.partition(":")[0] for attack in self.attacks):
             require_choice("attack", name, ["standard", *ATTACKS, *BORROWED])
             attack = ATTACKS[name](self.steps) if name in ATTACKS else None
@@ -54,8 +61,10 @@ class AuditSettings:
     def is_standard(self) -> bool:
         return {*FIRST, *FOLLOWING} <= set(self.attacks)
 
-    def seconds_for_proofs(self, images: int) -> float:
-        return max(30.0, 0.1 * images) if self.budget is None else self.budget
+    def budget_for(self, images: int) -> Budget:
+        if self.iterations:
+            return Budget(self.iterations * SECONDS_PER_ITERATION, is_counted=True)
+        return Budget(max(30.0, 0.1 * images) if self.budget is None else self.budget)
 
     def passes(self, attack: str) -> int:
         """The usual cost for one image, in forward passes."""

@@ -8,10 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from medrobust.data.digests import digest
 from medrobust.engine import Exact
 from medrobust.errors import InputError
 from medrobust.evaluation.cases import Cases
+from medrobust.memory import Backoff, fitting
 from medrobust.models.classifier import Classifier
+from medrobust.models.identity import model_digest
 from medrobust.models.margin import class_scores, log_odds
 from medrobust.models.modes import preserved
 from medrobust.models.outputs import Scored, read_outputs
@@ -70,8 +73,23 @@ class Subject:
     def batch_size(self) -> int:
         return int(np.clip(_BATCH_PIXELS[self.like.device.type] // self.like[0, 0].numel(), 1, 256))
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        scored, cases = self.scored, self.cases
+        reading = scored.squash, scored.label, self.threshold, cases.classes, cases.positive
+        return model_digest(scored.model), cases.digest, digest(cases.rows.unit.to_numpy(str).tobytes()), *reading
+
+    def fingerprint(self) -> bytes:
+        """Someone else's code can change while its weights stay, and then so do its answers between grey levels."""
+        if type(self.scored.model) is Classifier:
+            return b""
+        probe = (self.like + 1e-3 * torch.arange(self.like.numel()).sin().view(self.like.shape).to(self.like)).clamp(
+            0, 1
+        )
+        return Exact(self.scored.judge)(probe).cpu().numpy().tobytes()
+
     def scores(self, cases: Cases, batch_size: int | None = None) -> Tensor:
-        exact, size = Exact(self.scored.judge), batch_size or self.batch_size
+        exact, size = Exact(self.scored.judge), fitting(batch_size or self.batch_size)
         batches = (cases.batch(slice(start, start + size), self.like)[0] for start in range(0, len(cases), size))
         return torch.cat([class_scores(exact(x)).cpu() for x in batches])
 
@@ -86,7 +104,7 @@ class Subject:
             raise InputError(f"A target sensitivity is a share, above 0 and at most 1, not {target}.")
         even, positive = self._at_odds(0), self._positive()
         with preserved(self.scored.model):
-            scores = even.scores(validation)
+            scores = Backoff()(lambda: even.scores(validation))
         odds = log_odds(scores, torch.full((len(scores),), even._positive())).double().numpy()
         if not len(ill := np.sort(odds[validation.labels == positive])[::-1]) or not np.isfinite(odds).all():
             raise InputError(

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from medrobust.errors import InputError
-from medrobust.files import replacing
+from medrobust.files import write_bytes
 from medrobust.models.record import Record, read_record, write_record
 
 FORMAT_VERSION = 1
@@ -43,8 +43,7 @@ def write_model_file(path: Path, model: ModelFile) -> None:
     metadata = {"medrobust": json.dumps({"format_version": FORMAT_VERSION, **model.settings})}
     if model.record is not None:
         write_record(path, model.record, weights_digest(model.weights))
-    with replacing(path) as scratch:
-        scratch.write_bytes(save(tensors, metadata))
+    write_bytes(path, save(tensors, metadata))
 
 
 def is_model_file(path: Path) -> bool:

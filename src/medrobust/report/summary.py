@@ -32,13 +32,18 @@ def _of_hundred(share: float) -> str:
     return str(int(100 * share + 1e-9))  # rounded down: 99.7 is not "100 of 100"
 
 
+def _with_spread(value: float, spread: float, style: str) -> str:
+    return f"{value:{style}}" + ("" if pd.isna(spread) else f" ± {spread:{style}}")
+
+
 class Summary:
     def __init__(self, results: Results) -> None:
         self.results = results
         self.run = results.run
         self.entries: list[dict[str, Any]] = self.run["models"]
         self.models = list(dict.fromkeys(entry["model"] for entry in self.entries))
-        self.repeats = len(self.entries) // len(self.models)
+        self.failures: list[dict[str, Any]] = self.run.get("failures", [])
+        self.repeats = max(len(self.of(model)) for model in self.models)
         self.grid: list[float] = list(self.run["audit"]["eps"])
         self.eps = self.grid[-1]
         self.threat = Threat(self.eps, self.run["audit"]["norm"])
@@ -77,11 +82,16 @@ class Summary:
         return list(dict.fromkeys(doubt for entry in self.of(model) for doubt in entry["doubts"]))
 
     def label(self, model: str) -> str:
-        return model + (" (inconclusive)" if self.doubts(model) else " (collapsed)" if self.collapses(model) else "")
+        return f"{model} ({flaw})" if (flaw := self._flaw(model)) else model
+
+    def _flaw(self, model: str) -> str:
+        has_failed = any(failure["model"] == model for failure in self.failures)
+        flaws = {"inconclusive": self.doubts(model), "collapsed": self.collapses(model), "incomplete": has_failed}
+        return next((name for name, applies in flaws.items() if applies), "")
 
     def ranking(self) -> list[str]:
-        """Most robust first. A method with a collapsed model is left out: one answer for all is hard to attack."""
-        sound = [model for model in self.models if not self.collapses(model) and not self.doubts(model)]
+        """Most robust first. A flawed one is left out: one answer for all, for one thing, is hard to attack."""
+        sound = [model for model in self.models if not self._flaw(model)]
         return sorted(sound, key=lambda model: -self.value(model, "balanced_accuracy", self.eps))
 
     @property
@@ -101,13 +111,13 @@ class Summary:
         value, spread, low, high = 100 * self.curve(model, test, metric).loc[eps].to_numpy()
         if pd.isna(value):
             return "no cases"
-        return f"{value:.1f} ± {spread:.1f}" if self.repeats > 1 else f"{value:.1f} ({low:.0f}–{high:.0f})"
+        return _with_spread(value, spread, ".1f") if self.repeats > 1 else f"{value:.1f} ({low:.0f}–{high:.0f})"
 
     def area(self, model: str, eps: float) -> str:
         value, spread, low, high = self.curve(model, "worst", "auc").loc[eps].to_numpy()
         if pd.isna(value):
             return "no cases"
-        return f"{value:.3f} ± {spread:.3f}" if self.repeats > 1 else f"{value:.3f} ({low:.2f}–{high:.2f})"
+        return _with_spread(value, spread, ".3f") if self.repeats > 1 else f"{value:.3f} ({low:.2f}–{high:.2f})"
 
     def headline_table(self) -> Table:
         others = ["sensitivity", "specificity"] if "sensitivity" in self.metrics else ["accuracy"]
@@ -145,7 +155,7 @@ class Summary:
                     settings["arch"] + ", pretrained" * settings["pretrained"],
                     str(settings["epochs"]),
                     against if threat.eps else "nothing",
-                    f"{times.mean():,.1f}" + (f" ± {times.std():,.1f}" if self.repeats > 1 else ""),
+                    _with_spread(times.mean(), times.std(), ",.1f"),
                     f"{times.mean() / seconds[base].mean():.1f}×",
                     ", ".join(str(entry["chosen_epoch"]) for entry in self.of(model)),
                 ]
@@ -176,7 +186,7 @@ class Summary:
         if "nominal" in self.models and ranking[:1] != ["nominal"] and not self.doubts("nominal"):
             sentences.append(self._describe("nominal", "The ordinary model, nominal,"))
         if not ranking:
-            return [*sentences, f"No {kind} is ranked, since each one collapsed to one class or is inconclusive."]
+            return [*sentences, f"No {kind} is ranked, since each one collapsed, failed or is inconclusive."]
         if self.value(ranking[0], "balanced_accuracy", self.eps) <= 1 / len(self.run["classes"]):
             sentences.append(f"Under attack, no {kind} does better than giving every image the same answer.")
         sentences.append(self._describe(ranking[0], f"The {kind} that held up best, {ranking[0]},"))
@@ -236,6 +246,11 @@ class Summary:
                     f"{model} collapsed{where}: it gives nearly every image the same class. "
                     "That is hard to attack but of no use, so it is not ranked."
                 )
+        notes += [
+            f"{failure['model']}, repeat {failure['repeat']}, failed and is left out, so the method is not ranked. "
+            f"{failure['cause']}"
+            for failure in self.failures
+        ]
         notes += [f"Inconclusive, for {model}: {doubt}" for model in self.models for doubt in self.doubts(model)]
         if not self.run["audit"]["standard"]:
             attacks = list(self.run["audit"]["attacks"])

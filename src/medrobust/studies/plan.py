@@ -1,12 +1,16 @@
 """Which models a study trains, and where it attacks them."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from medrobust.data.dataset import Dataset
 from medrobust.errors import InputError, require_positive
+from medrobust.evaluation.settings import AuditSettings
+from medrobust.threat import Threat
 from medrobust.training.folder import RunFolder
 from medrobust.training.job import Job
+from medrobust.training.recipe import Choices
 
 THESIS_METHODS = ("nominal", "fgsm", "pgd", "arub", "arub:l1")
 THESIS_REPEATS = 10
@@ -17,6 +21,7 @@ _GRID_POINTS = 10
 class Entry(NamedTuple):
     name: str
     repeat: int
+    title: str
     job: Job
     folder: Path | None
 
@@ -26,17 +31,36 @@ def eps_grid(largest: float) -> list[float]:
     return [float(f"{largest * point / _GRID_POINTS:.12g}") for point in range(1, _GRID_POINTS)] + [largest]
 
 
-def plan_study(methods: Sequence[str], repeats: int, job: Callable[[str, int], Job], out: Path | None) -> list[Entry]:
-    """`job(method, repeat)` plans one model. A clash with earlier work in `out` is found before anything runs."""
-    require_positive(number_of_repeats=repeats)
-    if not methods:
-        raise InputError("A study needs at least one method.")
-    entries = []
-    for repeat in range(repeats):
-        for name in dict.fromkeys(methods):
-            planned = job(name, repeat)
-            folder = out and out / "models" / name.replace(":", "-") / str(repeat)
-            if folder:
-                RunFolder(folder, planned.settings)
-            entries.append(Entry(name, repeat, planned, folder))
-    return entries
+@dataclass(frozen=True)
+class Study:
+    data: Dataset
+    methods: dict[str, Choices]
+    threat: Threat
+    repeats: int
+    preset: str
+    resplit: bool
+    settings: AuditSettings
+    out: Path | None
+
+    def entries(self) -> list[Entry]:
+        """Every setting is checked here, and a clash with earlier work in `out` found, before anything runs."""
+        require_positive(number_of_repeats=self.repeats)
+        if not self.methods:
+            raise InputError("A study needs at least one method.")
+        return [self.entry(name, repeat) for repeat in range(self.repeats) for name in self.methods]
+
+    def entry(self, name: str, repeat: int) -> Entry:
+        job = Job.plan(
+            self.data,
+            name,
+            self.threat,
+            preset=self.preset,
+            choices=self.methods[name],
+            seed=self.settings.seed + repeat,
+            resplit=self.resplit,
+            fast=self.settings.fast,
+        )
+        folder = self.out and self.out / "models" / name.replace(":", "-") / str(repeat)
+        if folder:
+            RunFolder(folder, job.settings)
+        return Entry(name, repeat, f"{name}, repeat {repeat}" if self.repeats > 1 else name, job, folder)

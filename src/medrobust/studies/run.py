@@ -1,56 +1,120 @@
 """Training and auditing each model of a study."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 
+from medrobust import ranks
+from medrobust.errors import InputError
 from medrobust.evaluation.audit import audit_model
 from medrobust.evaluation.cases import Selection, select_cases
+from medrobust.evaluation.proving import SoundnessError
 from medrobust.evaluation.results import Results, tabulate
 from medrobust.evaluation.settings import AuditSettings
 from medrobust.evaluation.subject import Subject
+from medrobust.files import locked
 from medrobust.models.file import weights_digest
-from medrobust.progress import Progress
+from medrobust.progress import Progress, Task
 from medrobust.studies.plan import Entry
+
+_SECONDS_FOR_LOCK = 300  # a lost worker's lock on a network drive takes a while to lapse
+log = logging.getLogger(__name__)
+
+
+class Failure(NamedTuple):
+    model: str
+    repeat: int
+    cause: str
+
+
+Outcome = Results | Failure
+Portion = Callable[[int], AbstractContextManager[None]]
+"""Counts the block as a model's training (0) or its audit (1), for the time estimate."""
 
 
 def run_study(
     entries: Sequence[Entry], settings: AuditSettings, device: torch.device, progress: Progress
-) -> list[Results]:
-    costs = [_costs(entry, settings) for entry in entries]
-    several = any(entry.repeat for entry in entries)
-    results = []
-    with progress.task("Study", sum(map(sum, costs))) as whole:
-        for (name, repeat, job, folder), (training_cost, audit_cost) in zip(entries, costs, strict=True):
-            title = f"{name}, repeat {repeat}" if several else name
-            with progress.portion(whole, training_cost):
-                trained = job.run(folder, device, progress, title)
-            cases = select_cases(trained.model, job.splits.for_audit, Selection(), progress)
-            with progress.portion(whole, audit_cost):
-                seeded = replace(settings, seed=job.seed, smooth=job.objective().noise)
-                findings = audit_model(Subject.of(trained.model, cases, device), seeded, progress, f"Attacking {title}")
-            facts = {
-                "weights_digest": weights_digest(trained.model.state_dict()),
-                "training": job.settings,
-                "training_images": len(job.splits.train),
-                "validation_images": len(job.splits.val),
-                "training_seconds": sum(epoch["seconds"] for epoch in trained.history),
-                "chosen_epoch": trained.chosen_epoch,
-                "collapsed": trained.collapsed,
-            }
-            history = pd.DataFrame([{"model": name, "repeat": repeat, **epoch} for epoch in trained.history])
-            results.append(replace(tabulate(name, repeat, findings, seeded, facts), training=history))
-            if len(results) < len(entries):
-                progress.say(f"Finished {len(results)} of {len(entries)} models, {whole.remaining}", "bold")
-    return results
+) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    with progress.task("Study", sum(sum(costs(entry, settings)) for entry in entries)) as whole:
+        for entry in entries:
+
+            def portion(part: int, entry: Entry = entry) -> AbstractContextManager[None]:
+                return progress.portion(whole, costs(entry, settings)[part])
+
+            outcomes.append(run_entry(entry, settings, device, progress, portion))
+            announce(outcomes[-1], len(outcomes), len(entries), whole, progress)
+    return outcomes
 
 
-def _costs(entry: Entry, settings: AuditSettings) -> tuple[float, float]:
+def run_entry(
+    entry: Entry,
+    settings: AuditSettings,
+    device: torch.device,
+    progress: Progress,
+    portion: Portion = lambda _: nullcontext(),
+) -> Outcome:
+    try:
+        with locked(entry.folder, _SECONDS_FOR_LOCK):
+            return _train_and_audit(entry, settings, device, progress, portion)
+    except (OSError, SoundnessError):
+        raise  # a full disk would fail every other model too, and a false proof puts them all in doubt
+    except InputError as error:
+        return Failure(entry.name, entry.repeat, str(error).removeprefix(f"{entry.title}: "))
+    except Exception as error:
+        if ranks.count() > 1:
+            raise  # the other processes do not know of it, and would wait for ever
+        log.info("%s failed", entry.title, exc_info=True)
+        return Failure(entry.name, entry.repeat, f"{type(error).__name__}: {error}")
+
+
+def announce(outcome: Outcome, done: int, total: int, whole: Task, progress: Progress) -> None:
+    if isinstance(outcome, Failure):
+        progress.warn(f"{outcome.model}, repeat {outcome.repeat}, failed: {outcome.cause}")
+    if done < total:
+        progress.say(f"Finished {done} of {total} models, {whole.remaining}".rstrip(", "), "bold")
+
+
+def sort_outcomes(outcomes: Sequence[Outcome]) -> tuple[list[Results], list[dict[str, Any]]]:
+    parts = [outcome for outcome in outcomes if not isinstance(outcome, Failure)]
+    failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+    if not parts:
+        raise InputError(f"Every model of the study failed. For {failures[0].model}: {failures[0].cause}")
+    return parts, [failure._asdict() for failure in failures]
+
+
+def costs(entry: Entry, settings: AuditSettings) -> tuple[float, float]:
     """Of training and of the audit, in forward passes over one image. They weigh the time estimate."""
     job = entry.job
     attacks = sum(map(settings.passes, settings.attacks))
     # A pass that learns costs about half as much again as a frozen one.
     step = job.objective().passes + job.objective().traits.passes / 2
     return job.recipe.steps * job.recipe.batch_size * step, len(job.splits.test) * attacks
+
+
+def _train_and_audit(
+    entry: Entry, settings: AuditSettings, device: torch.device, progress: Progress, portion: Portion
+) -> Results:
+    name, repeat, title, job, folder = entry
+    with portion(0):
+        trained = job.run(folder, device, progress, title)
+    cases = select_cases(trained.model, job.splits.for_audit, Selection(), progress)
+    settings = replace(settings, seed=job.seed, smooth=job.objective().noise)
+    with portion(1):
+        findings = audit_model(Subject.of(trained.model, cases, device), settings, progress, title, out=folder)
+    facts = {
+        "weights_digest": weights_digest(trained.model.state_dict()),
+        "training": job.settings,
+        "training_images": len(job.splits.train),
+        "validation_images": len(job.splits.val),
+        "training_seconds": sum(epoch["seconds"] for epoch in trained.history),
+        "chosen_epoch": trained.chosen_epoch,
+        "collapsed": trained.collapsed,
+    }
+    history = pd.DataFrame([{"model": name, "repeat": repeat, **epoch} for epoch in trained.history])
+    return replace(tabulate(name, repeat, findings, settings, facts), training=history)

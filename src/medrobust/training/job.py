@@ -1,12 +1,14 @@
 """One model to train: from a method's name and the data to a finished Classifier."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from medrobust import ranks
 from medrobust.bounds import UnboundableError
 from medrobust.data.classes import require_positive_class
 from medrobust.data.dataset import Dataset
@@ -14,6 +16,7 @@ from medrobust.data.splits import Splits, make_splits
 from medrobust.devices import autotuned, seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError
+from medrobust.files import locked
 from medrobust.models.classifier import Classifier
 from medrobust.models.file import weights_digest
 from medrobust.models.record import Record
@@ -22,7 +25,7 @@ from medrobust.objectives.bounded import Bounded
 from medrobust.progress import Progress
 from medrobust.threat import Threat
 from medrobust.training.folder import RunFolder
-from medrobust.training.loop import Trainer
+from medrobust.training.loop import DivergedError, Trainer
 from medrobust.training.methods import resolve_method
 from medrobust.training.recipe import Choices, Recipe, make_recipe
 
@@ -117,30 +120,47 @@ class Job:
         options = {name: value for name, value in given.items() if value is not None}
         return OBJECTIVES[self.method](self.threat, fast=self.fast, **options)
 
-    def run(self, out: Path | None, device: torch.device, progress: Progress, title: str) -> Trained:
+    def run(
+        self, out: Path | None, device: torch.device, progress: Progress, title: str, call: object = None
+    ) -> Trained:
         """With `out`, the same job goes on from its last checkpoint there, or just loads its finished model."""
-        folder = RunFolder(out, self.settings) if out else None
-        if finished := folder and folder.finished():
-            progress.say(f"{title}: already trained")
-            trained = Trained(finished[0].to(device), **finished[1])
-        else:
-            start = self.start
-            if isinstance(start, Job):
-                start = start.run(out and out / start.method, device, progress, f"{title}, first model").model
-            with seeded(self.seed, device):
-                model, objective = self.new_model(start).to(device), self.objective()
-                objective.bind(model, self.splits.train.images(slice(2), device))
-            trainer = Trainer(model, objective, self.recipe, device, fast=self.fast)
-            with torch.enable_grad(), autotuned():
-                outcome = trainer.fit(self.splits, self.seed, folder, progress, title)
-            model.attachments = objective.attachments()
-            model.to(memory_format=torch.contiguous_format).requires_grad_().eval()
-            if folder:
-                folder.finish(model, outcome)
-            trained = Trained(model, **outcome)
+        ranks.require_same("data or settings", self.settings)
+        with locked(out), RunFolder(out, self.settings, call) if out else nullcontext() as folder:
+            if finished := folder and folder.finished():
+                progress.say(f"{title}: already trained")
+                trained = Trained(finished[0].to(device), **finished[1])
+            else:
+                trained = self._train(folder, device, progress, title)
         if trained.collapsed:
             progress.warn(f"{title} collapsed: it gives nearly every image the same class. Try a smaller ε.")
         return trained
+
+    def _train(self, folder: RunFolder | None, device: torch.device, progress: Progress, title: str) -> Trained:
+        start = self.start
+        if isinstance(start, Job):
+            start = start.run(
+                folder.path / start.method if folder else None, device, progress, f"{title}, first model"
+            ).model
+        with seeded(self.seed, device):
+            model, objective = self.new_model(start).to(device), self.objective()
+            objective.bind(model, self.splits.train.images(slice(2), device))
+        trainer = Trainer(model, objective, self.recipe, device, fast=self.fast)
+        try:
+            with torch.enable_grad(), autotuned():
+                outcome = trainer.fit(self.splits, self.seed, folder, progress, title)
+        except DivergedError as error:
+            advice = "Try a lower --learning-rate."
+            if folder and error.epoch > 1:
+                advice = f"The model before it is {folder.keep_last_good(model)}. {advice[:-1]}, in another folder."
+            raise InputError(f"{title}: the loss diverged in epoch {error.epoch}. {advice}") from None
+        except torch.OutOfMemoryError:
+            # A smaller batch would train another model, so that is the user's choice.
+            raise InputError(f"{title}: the device ran out of memory. Lower --batch-size or --size.") from None
+        model.attachments = objective.attachments()
+        model.to(memory_format=torch.contiguous_format).requires_grad_().eval()
+        if folder:
+            folder.finish(model, outcome)
+        return Trained(model, **outcome)
 
     def new_model(self, start: Classifier | None = None) -> Classifier:
         # The validation images chose the epoch, so they are no fairer a test than the training images.

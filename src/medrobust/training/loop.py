@@ -5,21 +5,29 @@ import time
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
+from medrobust import ranks
 from medrobust.data.batches import AUGMENTATIONS, training_batches
 from medrobust.data.dataset import Dataset
 from medrobust.data.splits import Splits
-from medrobust.devices import seeded
+from medrobust.devices import derived_seed, seeded
 from medrobust.errors import InputError
 from medrobust.objectives import Objective
 from medrobust.progress import Progress, Task
 from medrobust.training.folder import RunFolder, snapshot
 from medrobust.training.recipe import Recipe
 from medrobust.training.validation import Scores, Validator
+
+
+class DivergedError(InputError):
+    """The model has been put back as it was before that epoch, unless that was the first."""
+
+    def __init__(self, epoch: int) -> None:
+        super().__init__(epoch)
+        self.epoch = epoch
 
 
 class Trainer:
@@ -40,16 +48,21 @@ class Trainer:
             else torch.optim.AdamW(self._parameters, recipe.learning_rate, fused=fast or None)
         )
         objective.prepare(recipe.steps)
+        if recipe.batch_size < 2 * ranks.count():
+            raise InputError(f"{ranks.count()} processes need a --batch-size of at least {2 * ranks.count()}.")
 
     def step(self, number: int, x: Tensor, y: Tensor) -> Tensor:
         self.objective.threat = self._threat.with_eps(self._threat.eps * self.recipe.eps_share_at(number))
         self._optimiser.param_groups[0]["lr"] = self.recipe.rate_at(number)
         loss: Tensor = self.objective(self.model, x, y)
         loss.backward()
+        loss = loss.detach()
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        ranks.add_up([loss, *gradients], len(x) / self.recipe.batch_size)
         nn.utils.clip_grad_norm_(self._parameters, self.recipe.gradient_clip, foreach=True)
         self._optimiser.step()
         self._optimiser.zero_grad()
-        return loss.detach()
+        return loss
 
     def fit(
         self, splits: Splits, seed: int, folder: RunFolder | None, progress: Progress, title: str
@@ -59,8 +72,10 @@ class Trainer:
         validator = Validator(splits.val, self.objective, recipe, self.device, fast=self.fast)
         history: list[dict[str, Any]] = []
         best: dict[str, Any] = {}
+        weights = None
         if saved := folder and folder.resume():
-            self._learned.load_state_dict(saved["weights"])
+            weights = saved["weights"]
+            self._learned.load_state_dict(weights)
             self._optimiser.load_state_dict(saved["optimiser"])
             history, best = saved["history"], saved["best"]
             progress.say(f"{title}: resuming after epoch {len(history)}")
@@ -69,11 +84,13 @@ class Trainer:
             for epoch in range(len(history), recipe.epochs):
                 started = time.perf_counter()
                 # Each epoch has its own seed, so a resumed run draws what an unbroken one would.
-                with seeded(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]), self.device):
-                    loss = self._epoch(epoch, splits.train, task)
+                with seeded(derived_seed(seed, epoch), self.device):
+                    loss = self._epoch(epoch, splits.train, seed, task)
                     eps, scores = float(self.objective.threat.eps), validator.score(self.model)
                 if not math.isfinite(loss + scores.val_loss):
-                    raise InputError(f"{title}: the loss diverged in epoch {epoch + 1}. Lower --learning-rate.")
+                    if weights:
+                        self._learned.load_state_dict(weights)
+                    raise DivergedError(epoch + 1)
 
                 weights = snapshot(self._learned.state_dict())
                 if self._is_candidate(epoch) and (not best or scores.merit >= best["merit"]):
@@ -88,15 +105,20 @@ class Trainer:
         self._learned.load_state_dict(best["weights"])
         return {"chosen_epoch": best["epoch"], "history": history}
 
-    def _epoch(self, epoch: int, train: Dataset, task: Task) -> float:
+    def _epoch(self, epoch: int, train: Dataset, seed: int, task: Task) -> float:
         recipe, total = self.recipe, torch.zeros((), device=self.device)
         batches = partial(training_batches, train, recipe.batch_size, AUGMENTATIONS[recipe.augment], self.device)
         if epoch == 0 and not self.objective.keeps:
             # Attacks and validation use batch norm's running statistics, which do not yet describe these images.
             update_bn(batches(steps=1), self.model)
-        for number, (x, y) in enumerate(batches(steps=recipe.steps_per_epoch), epoch * recipe.steps_per_epoch):
-            total += self.step(number, x, y)
-            task.advance()
+        numbered = enumerate(batches(steps=recipe.steps_per_epoch), epoch * recipe.steps_per_epoch)
+        with seeded(derived_seed(seed, epoch, 1 + ranks.number()), self.device):  # each process has noise of its own
+            for number, (x, y) in numbered:
+                total += self.step(number, x, y)
+                task.advance()
+        norms = [layer for layer in self.model.modules() if layer.training and hasattr(layer, "running_var")]
+        statistics = [buffer for layer in norms for buffer in layer.buffers() if buffer.is_floating_point()]
+        ranks.add_up(statistics, 1 / ranks.count())
         return float(total) / recipe.steps_per_epoch
 
     def _is_candidate(self, epoch: int) -> bool:

@@ -1,5 +1,7 @@
 """Scoring each epoch on validation data, the only data that model choice sees."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from medrobust import ranks
 from medrobust.attacks import Descent
 from medrobust.attacks.goals import mistake
 from medrobust.data.batches import balanced_order
@@ -48,7 +51,7 @@ class Validator:
     def __init__(
         self, data: Dataset, objective: Objective, recipe: Recipe, device: torch.device, *, fast: bool
     ) -> None:
-        self._data, self._device, self._batch_size = data, device, recipe.batch_size
+        self._data, self._device, self._batch_size = data, device, recipe.batch_size // ranks.count()
         self._objective, self._threat = objective, objective.threat if objective.is_robust else None
         epoch_passes = recipe.steps_per_epoch * recipe.batch_size * objective.passes
         affordable = max(_LEAST_ATTACKED, int(_ATTACK_SHARE_OF_EPOCH * epoch_passes / (_ATTACK.passes + 1)))
@@ -64,10 +67,10 @@ class Validator:
     def score(self, model: nn.Module) -> Scores:
         data, robust = self._data, None
         with self._freezer.freeze(model, data.images(slice(self._batch_size), self._device)) as net:
-            scores = torch.cat([net(data.images(rows, self._device)) for rows in self._batches(data)]).cpu()
+            scores = self._over(data, lambda rows: net(data.images(rows, self._device)))
             if self._threat:
-                held = torch.cat([self._survives(model, net, rows) for rows in self._batches(self._tried)])
-                robust = balanced_accuracy(held.cpu().numpy(), self._tried.labels.numpy())
+                held = self._over(self._tried, partial(self._survives, model, net))
+                robust = balanced_accuracy(held.numpy(), self._tried.labels.numpy())
         labels = data.labels
         weights = 1 / labels.bincount(minlength=scores.shape[1]).clamp_min(1).to(scores.dtype)
         return Scores(
@@ -89,5 +92,6 @@ class Validator:
             survived[survived.clone()] = margin(net(attempt.points[survived]), y[survived]) > 0
         return survived
 
-    def _batches(self, data: Dataset) -> list[slice]:
-        return [slice(start, start + self._batch_size) for start in range(0, len(data), self._batch_size)]
+    def _over(self, data: Dataset, work: Callable[[slice], Tensor]) -> Tensor:
+        starts = range(0, len(data), self._batch_size)
+        return torch.cat(list(ranks.shared_out(lambda row: work(slice(row, row + self._batch_size)).cpu(), starts)))

@@ -1,0 +1,114 @@
+"""Training one model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Unpack
+
+from torch import nn
+
+from medrobust.api.arguments import Device, names, require_dataset
+from medrobust.api.result import Result, finish
+from medrobust.data.dataset import Dataset
+from medrobust.devices import choose_device
+from medrobust.evaluation.cases import Selection, select_cases
+from medrobust.evaluation.request import Request
+from medrobust.evaluation.settings import AuditSettings, chosen_attacks
+from medrobust.models.adopting import adopted
+from medrobust.models.classifier import Classifier
+from medrobust.progress import Progress
+from medrobust.runs.call import describe_call
+from medrobust.runs.folder import claimed
+from medrobust.threat import Threat
+from medrobust.training.job import Job
+from medrobust.training.methods import prepared_for
+from medrobust.training.recipe import Choices
+
+
+def train(
+    data: Dataset,
+    method: str,
+    threat: Threat | None = None,
+    *,
+    start: nn.Module | None = None,
+    classes: str | Sequence[str] | None = None,
+    out: str | Path | None = None,
+    preset: str = "default",
+    seed: int = 0,
+    resplit: bool = False,
+    device: Device = None,
+    fast: bool = True,
+    progress: bool | None = None,
+    **choices: Unpack[Choices],
+) -> Classifier:
+    """Train one model. With `out`, it is saved there, and the same call resumes from the last epoch's checkpoint.
+
+    `start` is a trained model to build on. It is left as it is. For a state dict, `classes` orders its outputs.
+    """
+    call = describe_call("train", locals())
+    reporter, where = Progress(progress), choose_device(device)
+    job = _job(data, method, threat, start, classes, preset, choices, seed, resplit, fast, reporter)
+    return job.run(Path(out) if out else None, where, reporter, method, call).model
+
+
+def harden(
+    model: nn.Module,
+    data: Dataset,
+    method: str,
+    threat: Threat,
+    *,
+    classes: str | Sequence[str] | None = None,
+    quick: bool = False,
+    budget: float | None = None,
+    iterations: int | None = None,
+    out: str | Path | None = None,
+    replace: bool = False,
+    preset: str = "default",
+    seed: int = 0,
+    resplit: bool = False,
+    device: Device = None,
+    fast: bool = True,
+    progress: bool | None = None,
+    **choices: Unpack[Choices],
+) -> tuple[Classifier, Result]:
+    """Train a copy of `model` further, and audit it before and after on the same test patients."""
+    call = describe_call("harden", locals())
+    reporter, where, folder = Progress(progress), choose_device(device), Path(out) if out else None
+    job = _job(data, method, threat, model, classes, preset, choices, seed, resplit, fast, reporter)
+    assert isinstance(job.start, Classifier)
+    ball, test, attacks = (
+        job.threat if job.threat.eps else threat,
+        job.splits.for_audit,
+        chosen_attacks(None, quick=quick),
+    )
+    grid = [float(ball.eps) / 2, float(ball.eps)]
+    settings = AuditSettings(grid, ball.norm, attacks, seed=seed, fast=fast, budget=budget, iterations=iterations)
+    select_cases(job.start, test, Selection(), reporter)  # fail now if it has seen them all
+    with claimed(folder, call, replace=replace):
+        hardened = job.run(folder, where, reporter, method, call).model
+        request = Request({"before": job.start, "after": hardened}, test, settings, where, reporter, folder)
+        return hardened, finish([request.run()], {"call": call}, folder)
+
+
+def _job(
+    data: Dataset,
+    method: str,
+    threat: Threat | None,
+    start: nn.Module | None,
+    classes: str | Sequence[str] | None,
+    preset: str,
+    choices: Choices,
+    seed: int,
+    resplit: bool,
+    fast: bool,
+    progress: Progress,
+) -> Job:
+    data, first = require_dataset(data), None
+    if start is not None:
+        first = adopted(start, names(classes or data.classes), data.positive, data.window)
+        choices = choices if isinstance(start, Classifier) else {**choices, "arch": None}
+    data = prepared_for(preset, method, data, first, progress)
+    job = Job.plan(
+        data, method, threat, preset=preset, choices=choices, seed=seed, resplit=resplit, fast=fast, start=first
+    )
+    progress.say(job.description)
+    return job

@@ -1,0 +1,102 @@
+"""An audit as a sequence of pieces, each of which is done once: by one process, with its own seed, and written down.
+
+A resumed audit makes the same calls, and is handed the results that were written. So neither a kill nor the number
+of processes changes what it finds.
+"""
+
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from medrobust.devices import derived_seed, seeded
+from medrobust.errors import InputError
+from medrobust.files import read_state, write_state
+from medrobust.ranks import on_first, shared_out
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Journal:
+    """Results are arrays, numbers and text, in any nesting of lists, tuples and dictionaries."""
+
+    def __init__(self, folder: Path | None, seed: int, device: torch.device) -> None:
+        self._folder, self._seed, self._device = folder, seed, device
+        self._count, self._is_replaying = 0, folder is not None
+        self.replayed_seconds = 0.0
+
+    def each(self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        first, self._count = self._count, self._count + len(items)
+        numbers = range(first, self._count)
+
+        def piece(number: int) -> tuple[R, float]:
+            started = time.perf_counter()
+            with seeded(derived_seed(self._seed, number), self._device):
+                return work(items[number - first]), time.perf_counter() - started
+
+        while numbers and self._is_replaying:
+            if (written := self._read(numbers[0])) is None:
+                self._is_replaying = False
+            else:
+                numbers, self.replayed_seconds = numbers[1:], self.replayed_seconds + written[1]
+                yield written[0]
+        for number, entry in zip(numbers, shared_out(piece, numbers), strict=True):
+            if self._folder:
+                self._write(number, entry)
+            yield entry[0]
+
+    @on_first
+    def outcome(self) -> Any:
+        """What `close` was given, if the audit has been finished before."""
+        path = self._folder and self._folder.with_suffix(".pt")
+        return _unpacked(read_state(path)) if path and path.exists() else None
+
+    @on_first
+    def close(self, outcome: object) -> None:
+        if self._folder:
+            write_state(self._folder.with_suffix(".pt"), _packed(outcome))
+            shutil.rmtree(self._folder)
+
+    @on_first
+    def _read(self, number: int) -> Any:
+        assert self._folder
+        with suppress(FileNotFoundError, InputError):
+            return _unpacked(read_state(self._folder / f"{number:08}.pt"))
+        for later in self._folder.glob("*"):  # they may rest on the one that is missing
+            if later.name >= f"{number:08}" or later.suffix == ".part":
+                later.unlink()
+        return None
+
+    @on_first
+    def _write(self, number: int, entry: object) -> None:
+        assert self._folder
+        write_state(self._folder / f"{number:08}.pt", _packed(entry))
+
+
+def _packed(value: Any) -> Any:
+    """With no NumPy in it, which a safe load would refuse."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "OU":
+            return {"text": value.ravel().tolist(), "type": value.dtype.str, "shape": list(value.shape)}
+        return torch.from_numpy(value.copy())
+    if isinstance(value, dict):
+        return {"items": _packed(list(value.items()))}
+    if isinstance(value, list | tuple):
+        return [_packed(item) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _unpacked(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_unpacked(item) for item in value]
+    if not isinstance(value, dict):
+        return value.numpy() if isinstance(value, torch.Tensor) else value
+    if "items" in value:
+        return dict(_unpacked(value["items"]))
+    return np.array(value["text"], value["type"]).reshape(value["shape"])

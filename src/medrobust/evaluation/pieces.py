@@ -1,0 +1,50 @@
+"""Doing an audit's work in blocks of images, so that it can be resumed, shared out and retried with less memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from medrobust.evaluation.findings import Findings
+from medrobust.evaluation.journal import Journal
+from medrobust.memory import Backoff
+
+R = TypeVar("R")
+
+# Few batches in a block share out well. Many keep the batches full as images drop out.
+_BATCHES_PER_BLOCK = (2, 16)
+_BLOCKS = 16
+
+
+@dataclass
+class Pieces:
+    """A piece may change what `findings` says of its own images, and nothing else. The rest it has to return."""
+
+    findings: Findings
+    journal: Journal
+    backoff: Backoff
+    batch_size: int
+
+    def blocks(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
+        size = self.batch_size * int(np.clip(len(rows) // (_BLOCKS * self.batch_size), *_BATCHES_PER_BLOCK))
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def each(self, work: Callable[[NDArray[Any]], R], blocks: Sequence[NDArray[Any]]) -> list[R]:
+        def piece(rows: NDArray[Any]) -> tuple[R, dict[str, Any]]:
+            with self.findings.changes_to(rows) as changes:
+                result = self.backoff(lambda: work(rows))
+            return result, changes
+
+        results = []
+        for rows, (result, changes) in zip(blocks, self.journal.each(piece, blocks), strict=True):
+            self.findings.apply(rows, changes)
+            results.append(result)
+        return results
+
+    def over(self, rows: NDArray[Any], work: Callable[[NDArray[Any]], R]) -> list[R]:
+        return self.each(work, self.blocks(rows))
+
+    def once(self, work: Callable[[], R], rows: Sequence[int] | NDArray[Any] = ()) -> R:
+        return self.each(lambda _: work(), [np.asarray(rows, int)])[0]
