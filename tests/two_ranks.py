@@ -17,7 +17,7 @@ from medrobust.training.loop import Trainer
 from medrobust.training.recipe import Recipe
 
 CPU = torch.device("cpu")
-DRAW_NOISE = ("fast", "trades", "mart", "mpadvt", "smooth")
+DRAW_NOISE = ("fast", "trades", "mart", "mpadvt", "mtl-ibp", "smooth")
 BATCH = 15  # odd, so that the two parts differ in size
 
 
@@ -48,7 +48,7 @@ def work(data_path, model_path, out):
         train("pgd")
     except mr.InputError as error:
         found["refusal"] = str(error)
-    result = mr.audit(model, data, [1 / 255, 6 / 255], iterations=100, batch_size=8)
+    result = mr.audit(model, data, [1 / 255, 6 / 255], iterations=160, batch_size=8)
     return found | {"verdicts": result.images.to_csv()}
 
 

@@ -43,7 +43,7 @@ def test_train_audit_and_predict_on_a_label_table(run, table, tmp_path):
     code, out, _ = run("audit", model, *table, "--eps", "0.001,1/255", "--budget", 2, "--out", tmp_path / "audit")
     assert code == 0
     assert "96 images were left out" in out
-    assert {path.name for path in (tmp_path / "audit").iterdir()} == {
+    assert {path.name for path in (tmp_path / "audit").glob("[!.]*.*")} == {
         "report.html",
         "results.csv",
         "images.csv",
@@ -120,8 +120,10 @@ def test_a_state_dict_is_audited_beside_our_own_model_as_a_gate(run, trained, ph
     code, out, _ = run(*command)
     assert (code, "Met by theirs" in out, "same patients" in out) == (0, True, True)
     assert not pd.read_csv(tmp_path / "audit" / "comparisons.csv").difference.any()
-    assert run(*command, "--require", "specificity@8/255>=0.99")[0] == 1
-    assert run(*command, "--quick")[0] == 2
+    stricter = *command, "--require", "specificity@8/255>=0.99"
+    assert "holds a finished run with other settings" in run(*stricter)[2]
+    assert run(*stricter, "--replace")[0] == 1
+    assert "needs the standard attacks" in run(*command, "--quick", "--replace")[2]
 
 
 @pytest.mark.filterwarnings("ignore")  # of the exporter

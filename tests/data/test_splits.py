@@ -61,3 +61,12 @@ def test_shifts_move_a_spot_by_at_most_a_sixteenth():
     x[:, 1, 10, 20] = 1
     spots = {tuple(spot[1:]) for spot in AUGMENTATIONS["shifts"](x, torch.rand(len(x), 8)).nonzero().tolist()}
     assert spots == {(1, row, column) for row in range(8, 13) for column in range(18, 23)}
+
+
+def test_a_zoom_is_the_square_that_its_numbers_name():
+    ramp = ((torch.arange(100) + 0.5) / 100).expand(3, 1, 100, 100)
+    draws = torch.tensor([[0, 2 / 3, 0.5, 0.5], [0, 0, 0.5, 0.5], [0, 0, 1, 0.5]])
+    same, middle, right = AUGMENTATIONS["zooms"](ramp, draws)[:, 0, 7]
+    torch.testing.assert_close(same, ramp[0, 0, 0])
+    torch.testing.assert_close(middle, 0.1 + 0.8 * same)
+    torch.testing.assert_close(right, 0.16 + 0.8 * same)

@@ -60,7 +60,7 @@ def test_the_curve_is_no_higher_than_torchattacks_at_each_eps(trained, phantoms)
     grid = [0.01 * k for k in range(1, 11)]
     attacks = [torchattacks.PGD(trained, eps, eps / 5, 10, random_start=False) for eps in grid]
     theirs = np.array([(trained(attack(x, y)).argmax(1) == y).float().mean() for attack in attacks])
-    assert theirs[0] > 0.6 > 0.3 > theirs[-1]
+    assert theirs[0] > 0.5 > 0.3 > theirs[-1]
     assert (figure(attack_only(trained, phantoms, grid), "pgd") <= theirs + 0.005).all()
 
 

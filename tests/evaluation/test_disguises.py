@@ -98,7 +98,9 @@ SEEN_THROUGH = {
 def test_the_audit_sees_through(trained, images, truth, name, quick):
     result = unproved(Disguised(trained, **SEEN_THROUGH[name]), images, EPS, quick=quick)
     assert not result.inconclusive
-    assert worst(result) == pytest.approx(truth, abs=0.02)
+    # PGD alone may miss an image of the plain model too.
+    undisguised = worst(unproved(trained, images, EPS, quick=True)) if quick else truth
+    assert truth - 0.02 <= worst(result) <= undisguised + 0.02
 
 
 @pytest.mark.parametrize(

@@ -135,3 +135,12 @@ def test_arub_with_the_nearest_rivals_takes_only_their_gradients(monkeypatch):
     found = ARUB(THREAT, rivals=2)(model, x, y)
     assert len(calls) == 2
     assert_same(found, expected, model)
+
+
+@pytest.mark.parametrize("temper", [0.5, 1])
+def test_steady_is_the_generalised_cross_entropy_after_one_signed_step(temper):
+    model, x, y = case(classes=2)
+    loss, attacked = with_its_images(mr.objectives.Steady(THREAT, temper=temper), model, x, y)
+    (slope,) = torch.autograd.grad(F.cross_entropy(model(x.requires_grad_()), y), x)
+    torch.testing.assert_close(attacked, (x + THREAT.eps * slope.sign()).clamp(0, 1), rtol=0, atol=1e-12)
+    assert_same(loss, ((1 - model(attacked).softmax(1)[range(6), y] ** temper) / temper).mean(), model)

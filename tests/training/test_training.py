@@ -21,7 +21,7 @@ def outcome(folder):
     return json.loads((folder / "training.json").read_text())["outcome"]
 
 
-@pytest.mark.parametrize("method", ["pgd", "arub"])
+@pytest.mark.parametrize("method", ["pgd", "arub", "steady"])
 def test_an_interrupted_run_resumes_to_the_same_model(phantoms, tmp_path, monkeypatch, method):
     unbroken = mr.train(phantoms, method, THREAT, **QUICK)
     step, seen = Trainer.step, []
@@ -122,3 +122,25 @@ def test_a_diverging_loss_is_an_error_not_a_model(phantoms, tmp_path):
 def test_bad_settings_are_refused(phantoms, method, threat, options, cause):
     with pytest.raises(mr.InputError, match=cause):
         mr.train(phantoms, method, threat, **options)
+
+
+def test_the_default_method_warms_up_and_keeps_the_mean_of_the_epochs_at_full_eps(phantoms, tmp_path, monkeypatch):
+    run, weights = Trainer._epoch, []
+
+    def watched(self, *arguments):
+        loss = run(self, *arguments)
+        weights.append(self.model.network[0].weight.detach().clone())
+        return loss
+
+    monkeypatch.setattr(Trainer, "_epoch", watched)
+    model = mr.train(phantoms, threat=THREAT, out=tmp_path, epochs=20, batch_size=32)
+    torch.testing.assert_close(model.network[0].weight, torch.stack(weights[8:]).mean(0))
+    x, y = phantoms.split("val").tensors()
+    right = model(x).argmax(1) == y
+    assert outcome(tmp_path)["history"][-1]["val_accuracy"] == pytest.approx(
+        sum(right[y == k].float().mean() for k in (0, 1)) / 2
+    )
+    assert (model(mr.attacks.pgd(model, x, y, THREAT)).argmax(1) == y).float().mean() > 0.6
+
+    recipe = make_recipe("default", phantoms.split("train"), {"epochs": 250}, mr.objectives.Steady)
+    assert [recipe.rate_at(step) for step in (0, 49, 500)] == pytest.approx([3e-5, 1.5e-3, 1.5e-3], rel=0.01)

@@ -10,6 +10,7 @@ from medrobust.api.arguments import Device, names, require_dataset
 from medrobust.api.result import Result, finish
 from medrobust.data.dataset import Dataset
 from medrobust.devices import choose_device
+from medrobust.errors import InputError
 from medrobust.evaluation.cases import Selection, select_cases
 from medrobust.evaluation.request import Request
 from medrobust.evaluation.settings import AuditSettings, chosen_attacks
@@ -26,7 +27,7 @@ from medrobust.training.recipe import Choices
 
 def train(
     data: Dataset,
-    method: str,
+    method: str = "steady",
     threat: Threat | None = None,
     *,
     start: nn.Module | None = None,
@@ -53,8 +54,8 @@ def train(
 def harden(
     model: nn.Module,
     data: Dataset,
-    method: str,
-    threat: Threat,
+    method: str = "steady",
+    threat: Threat | None = None,
     *,
     classes: str | Sequence[str] | None = None,
     quick: bool = False,
@@ -72,6 +73,8 @@ def harden(
 ) -> tuple[Classifier, Result]:
     """Train a copy of `model` further, and audit it before and after on the same test patients."""
     call = describe_call("harden", locals())
+    if threat is None:
+        raise InputError("Hardening needs a threat to train against and to attack with.")
     reporter, where, folder = Progress(progress), choose_device(device), Path(out) if out else None
     job = _job(data, method, threat, model, classes, preset, choices, seed, resplit, fast, reporter)
     assert isinstance(job.start, Classifier)

@@ -8,7 +8,7 @@ from medrobust.cli import inputs, options
 from medrobust.cli.output import conclude, console, show_model
 
 _METHODS = (
-    "nominal, fgsm, fast, pgd, arub, trades, mart, mpadvt or distill. "
+    "steady, nominal, fgsm, fast, pgd, arub, trades, mart, mpadvt or distill. "
     "For proofs: ibp, mtl-ibp, pvt, pvt-direct, wong-kolter, rub or smooth. "
     "On a trained model: verifier or rub-head. M:NORM names a ball, as in arub:l1."
 )
@@ -17,8 +17,8 @@ _METHODS = (
 @options.with_groups(options.TRAINING, options.DATA)
 def train(
     data: options.Data,
-    method: Annotated[str, Option(metavar="M", help=_METHODS)],
     out: options.Out,
+    method: Annotated[str, Option(metavar="M", help=_METHODS)] = "steady",
     eps: options.TrainingEps = None,
     norm: options.Norm = "linf",
     start: Annotated[

@@ -11,7 +11,7 @@ from medrobust.ranks import own_rows
 
 Augmentation = Callable[[Tensor, Tensor], Tensor]
 """(images, a few uniform random numbers for each, on the CPU) -> images."""
-DRAWS = 3
+_DRAWS = 4
 
 
 def _turns(x: Tensor, draws: Tensor) -> Tensor:
@@ -33,7 +33,21 @@ def _shifts(x: Tensor, draws: Tensor) -> Tensor:
     return windows[torch.arange(len(x), device=x.device), :, top, left]
 
 
-AUGMENTATIONS: dict[str, Augmentation] = {"none": lambda x, draws: x, "shifts": _shifts, "turns": _turns}
+def _zooms(x: Tensor, draws: Tensor) -> Tensor:
+    """A square of 0.8 to 1.1 times the side, up to 6% of it off centre. Beyond the edge the image is mirrored."""
+    scale, across, down = (draws[:, 1:4] * torch.tensor([0.3, 0.24, 0.24]) + torch.tensor([0.8, -0.12, -0.12])).T
+    maps = torch.stack([scale, 0 * scale, across, 0 * scale, scale, down], 1).view(-1, 2, 3)
+    grid = F.affine_grid(maps.to(x, non_blocking=True), list(x.shape), align_corners=False)
+    return F.grid_sample(x, grid, padding_mode="reflection", align_corners=False).clamp_(0, 1)
+
+
+AUGMENTATIONS: dict[str, Augmentation] = {
+    "none": lambda x, draws: x,
+    "shifts": _shifts,
+    "turns": _turns,
+    "zooms": _zooms,
+    "turns+zooms": lambda x, draws: _zooms(_turns(x, draws), draws),
+}
 
 
 def balanced_order(labels: Tensor, count: int) -> Tensor:
@@ -57,5 +71,5 @@ def training_batches(
     order = balanced_order(data.labels, steps * batch_size).view(steps, batch_size)[:, own]
     return (
         (augment(data.images(rows.numpy(), device), draws), data.labels[rows].to(device, non_blocking=True))
-        for rows, draws in zip(order, torch.rand(steps, batch_size, DRAWS)[:, own], strict=True)
+        for rows, draws in zip(order, torch.rand(steps, batch_size, _DRAWS)[:, own], strict=True)
     )

@@ -10,10 +10,12 @@ from medrobust.objectives.nominal import Nominal
 from medrobust.objectives.pvt import PVT, DirectPVT, VerifierAlone
 from medrobust.objectives.rub import RUB, RUBHead
 from medrobust.objectives.smooth import Smooth
+from medrobust.objectives.steady import Steady
 from medrobust.objectives.varied import Fast, MPAdvT
 from medrobust.objectives.wong_kolter import WongKolter
 
 OBJECTIVES: dict[str, type[Objective]] = {
+    "steady": Steady,
     "nominal": Nominal,
     "fgsm": FGSM,
     "pgd": PGD,
@@ -55,6 +57,7 @@ __all__ = [
     "Objective",
     "RUBHead",
     "Smooth",
+    "Steady",
     "VerifierAlone",
     "WongKolter",
 ]

@@ -42,6 +42,8 @@ class ARUB(_Linearised):
     K classes take K − 1 input gradients. With `rivals`, only that many are taken, for each image's nearest rivals.
     """
 
+    options = ("rivals",)
+
     def __init__(self, threat: Threat, rivals: int | None = None, *, fast: bool = True) -> None:
         super().__init__(threat, fast=fast)
         require_positive(number_of_rivals=rivals)

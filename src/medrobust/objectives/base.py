@@ -1,5 +1,6 @@
 """What every training method has in common."""
 
+from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -7,18 +8,40 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medrobust.engine import FastLoss, Network, Traits
+from medrobust.errors import InputError
 from medrobust.models.margin import class_scores
 from medrobust.threat import Threat
 
 
 class Pace(NamedTuple):
-    """How long and how fast a method trains, unless the user says."""
+    """How a method trains, unless the user says."""
 
     least_steps: int = 300
     least_epochs: int = 10
     most_epochs: int = 50
     rate: float = 1e-3
     pretrained_rate: float = 3e-4
+    warm_up: float | None = None
+    """The share of the steps over which the rate rises."""
+    averages: bool | None = None
+    """Whether to keep the mean of the epochs at full ε, and not the best of them."""
+    # Skin and fundus photographs have no way up. Grey scans do.
+    colour_augment: str = "turns"
+    grey_augment: str = "shifts"
+
+
+@dataclass(frozen=True)
+class Tempered:
+    """Each image's loss L becomes `(1 − exp(−qL))/q`, so that hopeless images count for less. At q = 0 it stays L."""
+
+    q: float
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.q <= 1:
+            raise InputError(f"The temper must be from 0 to 1, not {self.q}.")
+
+    def __call__(self, losses: Tensor) -> Tensor:
+        return (-self.q * losses).expm1() / -self.q if self.q else losses
 
 
 class Objective(nn.Module):
@@ -39,6 +62,8 @@ class Objective(nn.Module):
     architecture_for_many: ClassVar[str | None] = None
     """A larger one, for 10,000 training images or more."""
     pace: ClassVar[Pace] = Pace()
+    options: ClassVar[tuple[str, ...]] = ()
+    """The user's choices that it takes."""
     largest_size: ClassVar[int | None] = None
     """The image size to shrink to, unless the user chose one."""
     keeps: ClassVar[Literal["features", "model"] | None] = None

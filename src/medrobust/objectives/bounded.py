@@ -15,20 +15,21 @@ from medrobust.engine.tracing import signature
 from medrobust.errors import InputError
 from medrobust.models.margin import cross_entropy, lead_rows, leads
 from medrobust.models.modes import evaluating
-from medrobust.objectives.base import Objective, Pace, as_argument, unwrapped
+from medrobust.objectives.base import Objective, Pace, Tempered, as_argument, unwrapped
 from medrobust.threat import Threat
 
 
 class Bounded(Objective):
     """`(1 − weight)·cross-entropy + weight·log(1 + Σ exp(−bound))`, with a lower bound on the lead over each rival.
 
-    With a `temper` q, each image's loss L becomes `(1 − exp(−qL))/q`, so that hopeless images count for less.
+    With a `temper`, hopeless images count for less.
     Batch norm uses the statistics of the batch that the model is run on. The bounds here take no account of
     rounding: they are losses, and only `medrobust.bounds` and the audit prove.
     """
 
     traits = Traits(9, own_passes=True, is_pointwise=True)
     trial = "bounded"
+    options: ClassVar[tuple[str, ...]] = ("bound_weight", "temper")
     pace = Pace(least_steps=2000, most_epochs=150, rate=5e-3)
     architecture: ClassVar[str | None] = "provable-small"
     architecture_for_many: ClassVar[str | None] = "provable-cnn"
@@ -38,12 +39,10 @@ class Bounded(Objective):
     def __init__(self, threat: Threat, weight: float | None = None, *, temper: float = 0, fast: bool = True) -> None:
         super().__init__(threat, fast=fast)
         weight = self.default_weight if weight is None else weight
-        if not 0 <= temper <= 1:
-            raise InputError(f"The temper must be from 0 to 1, not {temper}.")
         if not 0 < weight <= 1:
             raise InputError(f"The bound's weight must be above 0 and at most 1, not {weight}.")
         keep_freed_memory()
-        self.weight, self._temper = weight, temper
+        self.weight, self.tempered = weight, Tempered(temper)
         self._signature: Hashable = None
 
     def bound(self, graph: Graph, region: Region, rows: Tensor) -> Tensor:
@@ -73,9 +72,6 @@ class Bounded(Objective):
         output, graph = self.watch(network, x)
         losses = self.blend(leads(output, y).to(x.dtype), self.bounded_leads(graph, clean, y, eps), weight)
         return self.tempered(losses).mean()
-
-    def tempered(self, losses: Tensor) -> Tensor:
-        return (-self._temper * losses).expm1() / -self._temper if self._temper else losses
 
     def survives(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         self.bind(model, x)

@@ -64,6 +64,7 @@ class VerifierAlone(PVT):
     """Fits a verifier to a trained model, which stays as it is. The loss is minus the mean bound."""
 
     keeps = "model"
+    options = ()
     pace = Pace(least_steps=300, least_epochs=1, rate=0.02, pretrained_rate=0.02)
 
     def forward(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
@@ -77,6 +78,3 @@ class VerifierAlone(PVT):
     def blend(self, seen: Tensor, bounded: Tensor, weight: Tensor) -> Tensor:
         # Not the cross-entropy: it would spend the verifier on the few worst images, which no slopes can prove.
         return -bounded.mean(1)
-
-    def tempered(self, losses: Tensor) -> Tensor:
-        return losses

@@ -10,7 +10,7 @@ from medrobust.objectives.adversarial import PGD
 from medrobust.objectives.base import unwrapped
 from medrobust.threat import Threat
 
-_SINGLE, _SEVERAL = Descent(1, 1.25, random_start=True), Descent(5, random_start=True)
+_SEVERAL = Descent(5, random_start=True)
 _STEPS_BETWEEN_CHECKS = 20
 _WIDEST_GAP = 0.1
 
@@ -40,14 +40,14 @@ class Fast(PGD):
     """
 
     def __init__(self, threat: Threat, *, fast: bool = True) -> None:
-        super().__init__(threat, _SINGLE.steps, stride=_SINGLE.stride, random_start=True, fast=fast)
+        super().__init__(threat, 1, stride=1.25, random_start=True, fast=fast)
         self._steps, self.is_overfitting = 0, False
 
     def perturb(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         self._steps += 1
         if self._steps % _STEPS_BETWEEN_CHECKS:
-            return self.attacked(_SEVERAL if self.is_overfitting else _SINGLE, model, x, y, self.threat)
-        weak, strong = (self.attacked(attack, model, x, y, self.threat) for attack in (_SINGLE, _SEVERAL))
+            return self.attacked(_SEVERAL if self.is_overfitting else self.attack, model, x, y, self.threat)
+        weak, strong = (self.attacked(attack, model, x, y, self.threat) for attack in (self.attack, _SEVERAL))
         held = [(margin(Exact(unwrapped(model))(points), y) > 0).float().mean() for points in (weak, strong)]
         self.is_overfitting = bool(held[0] - held[1] > _WIDEST_GAP)
         return strong

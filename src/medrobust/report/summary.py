@@ -157,7 +157,9 @@ class Summary:
                     against if threat.eps else "nothing",
                     _with_spread(times.mean(), times.std(), ",.1f"),
                     f"{times.mean() / seconds[base].mean():.1f}×",
-                    ", ".join(str(entry["chosen_epoch"]) for entry in self.of(model)),
+                    "the mean"
+                    if settings.get("averages")
+                    else ", ".join(str(e["chosen_epoch"]) for e in self.of(model)),
                 ]
             )
         return [

@@ -67,7 +67,7 @@ class Trainer:
     def fit(
         self, splits: Splits, seed: int, folder: RunFolder | None, progress: Progress, title: str
     ) -> dict[str, Any]:
-        """Train, and leave the chosen epoch's weights in the model. Returns `history` and `chosen_epoch`."""
+        """Train, and leave the weights to keep in the model. Returns `history` and `chosen_epoch`."""
         recipe = self.recipe
         validator = Validator(splits.val, self.objective, recipe, self.device, fast=self.fast)
         history: list[dict[str, Any]] = []
@@ -86,14 +86,18 @@ class Trainer:
                 # Each epoch has its own seed, so a resumed run draws what an unbroken one would.
                 with seeded(derived_seed(seed, epoch), self.device):
                     loss = self._epoch(epoch, splits.train, seed, task)
+                    before, weights = weights, snapshot(self._learned.state_dict())
+                    if recipe.averages and self._is_candidate(epoch):
+                        best = _averaged(best, weights) | {"epoch": epoch + 1}
+                        if epoch + 1 == recipe.epochs:
+                            self._learned.load_state_dict(best["weights"])  # so the last scores are the mean's
                     eps, scores = float(self.objective.threat.eps), validator.score(self.model)
                 if not math.isfinite(loss + scores.val_loss):
-                    if weights:
-                        self._learned.load_state_dict(weights)
+                    if before:
+                        self._learned.load_state_dict(before)
                     raise DivergedError(epoch + 1)
 
-                weights = snapshot(self._learned.state_dict())
-                if self._is_candidate(epoch) and (not best or scores.merit >= best["merit"]):
+                if not recipe.averages and self._is_candidate(epoch) and (not best or scores.merit >= best["merit"]):
                     best = {"epoch": epoch + 1, "merit": scores.merit, "weights": weights}
                 row = {"epoch": epoch + 1, "eps": eps, "loss": loss, **scores.row(self.objective.trial)}
                 history = [*history, row | {"seconds": time.perf_counter() - started}]
@@ -126,6 +130,12 @@ class Trainer:
         recipe = self.recipe
         is_last = epoch + 1 == recipe.epochs
         return is_last or (not recipe.is_thesis and recipe.eps_share_at(epoch * recipe.steps_per_epoch) == 1)
+
+
+def _averaged(kept: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+    count, mean = kept.get("count", 0) + 1, kept.get("weights", weights)
+    mean = {name: mean[name].lerp(new, 1 / count) if new.is_floating_point() else new for name, new in weights.items()}
+    return {"count": count, "weights": mean}
 
 
 def _describe(loss: float, scores: Scores, trial: str) -> str:

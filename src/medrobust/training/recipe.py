@@ -8,8 +8,8 @@ from medrobust.data.batches import AUGMENTATIONS
 from medrobust.data.dataset import Dataset
 from medrobust.errors import InputError, require_choice, require_positive
 from medrobust.models.architectures import WITHOUT_WEIGHTS, default_architecture
-from medrobust.objectives import ARUB, Objective
-from medrobust.objectives.bounded import Bounded
+from medrobust.objectives import Objective
+from medrobust.objectives.base import Pace
 
 PRESETS = ("default", "thesis")
 THESIS_SIZE = 223
@@ -18,6 +18,7 @@ THESIS_EPS = 0.001
 _MANY_IMAGES = 10_000
 _RAMP_SHARE = 0.4
 _HOT_START_SHARE = 0.3
+_THESIS_PACE = Pace(most_epochs=10, rate=0.01, pretrained_rate=0.01, grey_augment="none")
 
 
 class Choices(TypedDict, total=False):
@@ -48,6 +49,8 @@ class Recipe:
     bound_weight: float | None = None
     temper: float | None = None
     rivals: int | None = None
+    warm_up: float | None = None
+    averages: bool | None = None
 
     @property
     def steps(self) -> int:
@@ -59,7 +62,8 @@ class Recipe:
 
     def rate_at(self, step: int) -> float:
         decay = 1 if self.is_thesis else (1 + math.cos(math.pi * step / self.steps)) / 2
-        return self.learning_rate * decay
+        rise = min(1.0, (step + 1) / (self.warm_up * self.steps)) if self.warm_up else 1
+        return self.learning_rate * decay * rise
 
     def eps_share_at(self, step: int) -> float:
         if self.is_thesis:
@@ -85,14 +89,15 @@ def make_recipe(preset: str, train: Dataset, choices: Choices, method: type[Obje
     if batch_size < 2:
         raise InputError("The batch size must be at least 2, since batch norm learns from a batch.")
     steps_per_epoch = round(len(train) / batch_size)
-    pace = method.pace
+    pace = _THESIS_PACE if thesis else method.pace
     enough = min(pace.most_epochs, max(pace.least_epochs, math.ceil(pace.least_steps / steps_per_epoch)))
-    epochs = chosen.get("epochs", 10 if thesis else enough)
-    rate = chosen.get("learning_rate", 0.01 if thesis else pace.pretrained_rate if pretrained else pace.rate)
-    # Skin and fundus photographs have no way up. Grey scans do.
-    augment = chosen.get("augment", "turns" if train.store.has_colour else "none" if thesis else "shifts")
+    epochs = chosen.get("epochs", enough)
+    rate = chosen.get("learning_rate", pace.pretrained_rate if pretrained else pace.rate)
+    augment = chosen.get("augment", pace.colour_augment if train.store.has_colour else pace.grey_augment)
     require_choice("augmentation", augment, AUGMENTATIONS)
     # In a study each of these applies to the methods that have it.
-    names = ("bound_weight", "temper") if issubclass(method, Bounded) else ("rivals",) * issubclass(method, ARUB)
-    own: dict[str, Any] = {name: chosen.get(name) for name in names}
+    own: dict[str, Any] = {name: chosen.get(name) for name in method.options} | {
+        "warm_up": pace.warm_up,
+        "averages": pace.averages,
+    }
     return Recipe(preset, arch, pretrained, epochs, batch_size, steps_per_epoch, rate, augment, **own)
