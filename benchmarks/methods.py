@@ -7,6 +7,7 @@ Finished work is kept in runs/methods, so a stopped run goes on, and a finished 
 
 import argparse
 import json
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -27,7 +28,7 @@ METHODS = {name: {} for name in ORDINARY} | {
 }
 # These defend another ball, so each has a radius of its own. They are audited like the rest.
 OTHERS = {"smooth": (0.05, {}), "rub": (1.0, {"arch": "provable-dense", "epochs": 2})}
-AUDIT = {"budget": 3, "progress": True}
+AUDIT = {"budget": 2, "progress": True}
 
 
 def load(path, name, size):
@@ -83,16 +84,22 @@ def thesis(path, name):
     settings = json.loads((FOLDER / "default" / name / "run.json").read_text())["models"][0]
     steps = settings["training"]["epochs"] * settings["training"]["steps_per_epoch"]
     epochs = -(-steps // round(settings["training_images"] / 128))
-    for eps in (0.001, EPS):
-        for method in ("arub", "pgd"):
-            out, title = FOLDER / "thesis" / f"{name}-{eps}" / "models" / method / "0", f"`{method}` at {eps}"
-            model = mr.train(data, method, mr.Threat(eps), preset="thesis", epochs=epochs, out=out, progress=True)
-            seconds, collapsed = training(out)
-            if collapsed:
-                yield [f"{title} (collapsed)", *[""] * 5, f"{seconds:.1f}"]
-            else:
-                result = mr.audit(model, data, EPS, budget=0, out=out, progress=True)
-                yield row(title, result.summary, result.run["models"], [seconds])
+    trained, scores = {}, {}
+    for eps, method in product((0.001, EPS), ("arub", "pgd")):
+        out = FOLDER / "thesis" / f"{name}-{eps}" / "models" / method / "0"
+        model = mr.train(data, method, mr.Threat(eps), preset="thesis", epochs=epochs, out=out, progress=True)
+        trained[title := f"`{method}` at {eps}"] = model, out
+        if not training(out)[1]:
+            figures = mr.audit(model, data, EPS, quick=True, budget=0, out=out / "quick").summary
+            scores[title] = figures.query("test == 'worst' and metric == 'balanced_accuracy'").value.item()
+    for title, (model, out) in trained.items():
+        if title not in scores:
+            yield [f"{title} (collapsed)", *[""] * 5, f"{training(out)[0]:.1f}"]
+            continue
+        # PGD alone flatters a model, so only the one that it ranks first needs the full audit.
+        quick = scores[title] < max(scores.values())
+        result = mr.audit(model, data, EPS, quick=quick, budget=0, out=out / ("quick" if quick else "full"))
+        yield row(title + ", PGD alone" * quick, result.summary, result.run["models"], [training(out)[0]])
 
 
 PARTS = {"all": every_method, "default": default, "thesis": thesis}

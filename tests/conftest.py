@@ -7,6 +7,7 @@ from hypothesis import settings
 
 import medrobust as mr
 from medrobust.data.phantoms import write_phantoms
+from medrobust.engine import frozen
 from medrobust.models.file import weights_digest
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -21,6 +22,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["MEDROBUST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def engine_on_tiny_inputs(monkeypatch):
+    """Else most tests would be too small for the engine to take part."""
+    monkeypatch.setattr(frozen, "_LEAST_IMAGE_PASSES", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -64,7 +64,7 @@ def test_a_short_run_does_not_compile(compilations):
 
 
 def test_a_long_run_on_a_gpu_does():
-    thesis_model = Cost(128 * 3.6e9, 100, torch.device("cuda"), torch.float32)
+    thesis_model = Cost(128 * 3.6e9, 100, True, torch.device("cuda"), torch.float32)
     assert thesis_model.repays_compiling(3400 * 6 * 2, 6)
     assert not thesis_model.repays_compiling(100 * 6, 6)
 

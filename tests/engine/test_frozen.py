@@ -16,7 +16,7 @@ from medrobust.engine.tracing import UntraceableError
 from medrobust.models.margin import margin
 from tests.helpers import Residual, batch, relative_error, scramble_norms
 
-ENOUGH_TO_FOLD = 5000
+ENOUGH_TO_FOLD = 20_000
 
 
 def assert_same_as_exact(freezer, model, x, y, tolerance=1e-9):
@@ -119,3 +119,14 @@ def test_the_model_is_left_as_it_was_and_is_not_kept_alive(monkeypatch):
     del model
     gc.collect()
     assert reference() is None
+
+
+def test_the_engine_waits_until_the_work_repays_its_set_up(monkeypatch):
+    monkeypatch.undo()
+    freezer, model, x = Freezer(), Residual(), batch(2)[0]
+    kinds = []
+    for _ in range(3):
+        with freezer.freeze(model, x, 15) as net:
+            kinds.append(isinstance(net, Exact))
+    assert kinds == [True, True, False]
+    assert not Cost(1e10, 200, False, x.device, x.dtype).repays_folding(1000)

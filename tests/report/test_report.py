@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from medrobust.evaluation.results import combine
+from medrobust.report.narrative import Narrative
 from medrobust.report.page import render
-from medrobust.report.summary import Summary
 from tests.helpers import attack_only
 
 HOSTILE = '=1+1<script>alert("x")</script> $\\frac{$'
@@ -70,7 +70,7 @@ def test_a_collapsed_model_is_flagged_and_never_best(trained, phantoms):
         attack_only(model, phantoms, 0.1, name=name) for name, model in [("constant", constant), ("real", trained)]
     ]
     results = combine(parts, {})
-    summary = Summary(results)
+    summary = Narrative(results)
     assert summary.value("constant", "balanced_accuracy", 0.1) == pytest.approx(0.5)
     assert summary.value("real", "balanced_accuracy", 0.1) < 0.5
     assert summary.ranking() == ["real"]

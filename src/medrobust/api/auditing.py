@@ -9,9 +9,10 @@ from torch import nn
 from medrobust.api.arguments import Device, Eps, class_name, each, eps_list, names
 from medrobust.api.result import Result, finish
 from medrobust.devices import choose_device
-from medrobust.evaluation.cases import Data, Selection
+from medrobust.evaluation.cases import Data
 from medrobust.evaluation.request import Reading, Request
 from medrobust.evaluation.requirements import Requirement
+from medrobust.evaluation.selecting import Selection
 from medrobust.evaluation.settings import AuditSettings, chosen_attacks
 from medrobust.progress import Progress
 from medrobust.runs.call import describe_call

@@ -11,8 +11,8 @@ from medrobust.api.result import Result, finish
 from medrobust.data.dataset import Dataset
 from medrobust.devices import choose_device
 from medrobust.errors import InputError
-from medrobust.evaluation.cases import Selection, select_cases
 from medrobust.evaluation.request import Request
+from medrobust.evaluation.selecting import Selection, select_cases
 from medrobust.evaluation.settings import AuditSettings, chosen_attacks
 from medrobust.models.adopting import adopted
 from medrobust.models.classifier import Classifier

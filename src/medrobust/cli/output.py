@@ -38,9 +38,9 @@ def show_table(caption: str, cells: list[list[str]]) -> None:
 def conclude(result: "mr.Result", out: Path) -> None:
     from medrobust import ranks
     from medrobust.report import clinical, smoothing
-    from medrobust.report.summary import Summary
+    from medrobust.report.narrative import Narrative
 
-    summary = Summary(result)
+    summary = Narrative(result)
     show_table(summary.headline_caption, summary.headline_table())
     if result.run["kind"] == "audit" and (harms := clinical.harm_table(summary)):
         show_table(

@@ -1,26 +1,21 @@
-"""Pictures decoded and resized once, in parallel, into one memory-mapped file."""
+"""Prepared pictures, kept in one memory-mapped file."""
 
 import os
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import platformdirs
 import torch
+from filelock import FileLock
 from numpy.typing import NDArray
 from torch import Tensor
 
-from medrobust.data.copies import THUMBNAIL, copy_numbers, thumbnail
-from medrobust.data.decode import Decoded, Picture, decode, from_array, prepare, to_unit
-from medrobust.data.digests import digest, picture_digest
-from medrobust.data.formats import MOST_BYTES, read_bytes
-from medrobust.data.options import Window
-from medrobust.data.source import Original, Source
-from medrobust.errors import InputError
+from medrobust.data.copies import THUMBNAIL, copy_numbers
+from medrobust.data.decode import to_unit
+from medrobust.data.digests import digest
+from medrobust.data.preparing import Preparation, Prepared, prepare_all
+from medrobust.data.source import Source
 from medrobust.files import read_json, replacing, write_json
 from medrobust.progress import Progress
 
@@ -28,24 +23,6 @@ _VERSION = 2  # of the decoding and of the layout; raise it when either changes
 _INDEX = np.dtype(
     [("end", "i8"), ("channels", "u1"), ("bytes", "u1"), ("original", "S32"), ("picture", "S32"), ("copy", "i8")]
 )
-_CHUNK = 16
-_THUMBNAIL_FROM = 128  # a picture of this size stands for its original
-
-
-class Preparation(NamedTuple):
-    """Everything that turns an original into what a model sees."""
-
-    size: int
-    grey: bool
-    window: Window | None = None
-
-
-class Prepared(NamedTuple):
-    picture: Picture
-    original_digest: str
-    picture_digest: str
-    thumbnail: tuple[NDArray[Any], float]
-    patient: str
 
 
 class Store:
@@ -92,14 +69,24 @@ def cache_folder() -> Path:
 
 def open_store(source: Source, preparation: Preparation, progress: Progress) -> Store:
     stem = cache_folder() / digest(repr((_VERSION, source.stamp, preparation)).encode())
+    if store := _stored(stem, source, preparation):
+        return store
+    stem.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # it holds patients' images
+    with FileLock(stem.with_suffix(".lock")):  # of several processes, one decodes and the others wait for it
+        if store := _stored(stem, source, preparation):
+            return store
+        for scratch in stem.parent.glob(f".{stem.name}.*.part"):
+            scratch.unlink()  # left by a run that was killed
+        _build(stem, source, preparation, progress)
+        return Store(stem, preparation)
+
+
+def _stored(stem: Path, source: Source, preparation: Preparation) -> Store | None:
     try:
         store = Store(stem, preparation)
-        if not _can_now_be_read(source, store, preparation):
-            return store
     except (FileNotFoundError, ValueError, EOFError):
-        pass
-    _build(stem, source, preparation, progress)
-    return Store(stem, preparation)
+        return None
+    return None if _can_now_be_read(source, store, preparation) else store
 
 
 def _can_now_be_read(source: Source, store: Store, preparation: Preparation) -> bool:
@@ -107,11 +94,10 @@ def _can_now_be_read(source: Source, store: Store, preparation: Preparation) -> 
     if not store.problems:
         return False
     failed = ((original, "") for slot, original in enumerate(source.originals()) if slot in store.problems)
-    return any(isinstance(result, Prepared) for result in _prepare_all(failed, preparation))
+    return any(isinstance(result, Prepared) for result in prepare_all(failed, preparation))
 
 
 def _build(stem: Path, source: Source, preparation: Preparation, progress: Progress) -> None:
-    stem.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # it holds patients' images
     index, patients, problems = np.zeros(len(source.rows), _INDEX), [""] * len(source.rows), []
     with (
         replacing(stem.with_suffix(".npy")) as index_path,  # put in place last: it marks the cache as whole
@@ -122,7 +108,7 @@ def _build(stem: Path, source: Source, preparation: Preparation, progress: Progr
         progress.task("Decoding images", len(index)) as task,
     ):
         items = zip(source.originals(), source.rows.image, strict=True)
-        for slot, result in enumerate(_prepare_all(items, preparation)):
+        for slot, result in enumerate(prepare_all(items, preparation)):
             if isinstance(result, str):
                 problems.append((slot, result))
                 index[slot]["end"] = pixels.tell()
@@ -138,42 +124,3 @@ def _build(stem: Path, source: Source, preparation: Preparation, progress: Progr
         write_json(stem.with_suffix(".json"), {"patients": patients, "problems": problems})
         with index_path.open("wb") as file:
             np.save(file, index)
-
-
-def _prepare_all(items: Iterator[tuple[Original, str]], preparation: Preparation) -> Iterator[Prepared | str]:
-    """In order, with only a few chunks in flight, so that memory does not grow with the data. Text is a problem."""
-
-    def attempt(original: Original, name: str) -> Prepared | str:
-        try:
-            return prepare_original(original, name, preparation)
-        except InputError as error:
-            return str(error)
-
-    def work(chunk: list[tuple[Original, str]]) -> list[Prepared | str]:
-        return [attempt(*item) for item in chunk]
-
-    workers = torch.get_num_threads()
-    pending: deque[Future[list[Prepared | str]]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        while chunk := list(islice(items, _CHUNK)):
-            if not isinstance(chunk[0][0], Path) and chunk[0][0].size < 2**14:  # threads would only wait for each other
-                pending.append(done := Future[list[Prepared | str]]())
-                done.set_result(work(chunk))
-            else:
-                pending.append(pool.submit(work, chunk))
-            if len(pending) > 2 * workers:
-                yield from pending.popleft().result()
-        for future in pending:
-            yield from future.result()
-
-
-def prepare_original(original: Original, name: str, preparation: Preparation) -> Prepared:
-    size, grey, window = preparation
-    if isinstance(original, Path):
-        content = read_bytes(original, MOST_BYTES)
-        whole, patient = decode(content, str(original), size, window)
-    else:
-        content, (whole, patient) = original.tobytes(), Decoded(from_array(original, name, window))
-    picture, side = prepare(whole, size, grey=grey), min(whole.shape[1:])
-    small = thumbnail(picture if side > size >= _THUMBNAIL_FROM else whole, side)
-    return Prepared(picture, digest(content), picture_digest(picture), small, patient)

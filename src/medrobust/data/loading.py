@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from medrobust.data import medmnist
-from medrobust.data.cache import Preparation, Store, open_store
+from medrobust.data.cache import Store, open_store
 from medrobust.data.classes import find_positive, ordered
 from medrobust.data.dataset import Dataset
 from medrobust.data.folders import read_folders
 from medrobust.data.leaks import remove_leaks
 from medrobust.data.npz import read_npz
 from medrobust.data.options import SourceOptions, Window
+from medrobust.data.preparing import Preparation
 from medrobust.data.source import Source
 from medrobust.data.table import read_table
 from medrobust.data.thesis_sets import read_thesis_set

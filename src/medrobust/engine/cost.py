@@ -17,6 +17,8 @@ _FLOPS_PER_GPU = 1e14
 _SECONDS_PER_LAYER = 4e-5
 # On the CPU the convolutions, which compiling does not touch, take nearly all of the time.
 _SHARE_SAVED_BY_COMPILING = {"cpu": 0.02, "cuda": 0.5}
+_SHARE_SAVED_BY_FOLDING = 0.25
+_EXPORT_SECONDS_PER_LAYER = 0.007
 _POINTWISE_SAVED = 1.0  # as a multiple of the layers' own time
 _COMPILE_SECONDS_PER_LAYER_PASS = 0.2
 _LEAST_FLOPS_FOR_HALF = 2e8
@@ -28,6 +30,7 @@ class Cost:
 
     flops: float
     layers: int
+    has_batch_norm: bool
     device: torch.device
     dtype: torch.dtype
 
@@ -38,7 +41,8 @@ class Cost:
         with evaluating(model), torch.no_grad(), counter:
             model(sample)
         layers = sum(next(module.children(), None) is None for module in model.modules())
-        return cls(counter.get_total_flops() * len(x) / len(sample), layers, x.device, x.dtype)
+        has_batch_norm = any(hasattr(module, "running_var") for module in model.modules())
+        return cls(counter.get_total_flops() * len(x) / len(sample), layers, has_batch_norm, x.device, x.dtype)
 
     def half(self, *, gradients_of_weights: bool) -> torch.dtype | None:
         """The 16-bit type to compute in, if the hardware has one and the model is large enough to gain."""
@@ -52,7 +56,8 @@ class Cost:
         return torch.bfloat16 if self.device.type == "cpu" and _cpu_has_bfloat16() else None
 
     def repays_folding(self, passes: float) -> bool:
-        return self._seconds(passes) > 0.01 * self.layers + 0.3
+        saved = self._seconds(passes) * _SHARE_SAVED_BY_FOLDING * self.has_batch_norm
+        return saved > 0.5 + _EXPORT_SECONDS_PER_LAYER * self.layers or self.repays_compiling(passes, 2)
 
     def repays_compiling(self, passes: float, passes_per_call: float, *, pointwise: bool = False) -> bool:
         share = _POINTWISE_SAVED if pointwise else _SHARE_SAVED_BY_COMPILING.get(self.device.type, 0)

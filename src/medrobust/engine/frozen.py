@@ -22,6 +22,7 @@ Score = Callable[[Tensor, Tensor], Tensor]
 """(output, y) -> one number for each image."""
 
 _FLOAT16_GAIN = 256.0  # lifts input gradients out of float16's underflow
+_LEAST_IMAGE_PASSES = 64  # with fewer, measuring the model and preparing its kernels cost more than they save
 log = logging.getLogger(__name__)
 
 
@@ -64,11 +65,14 @@ class Freezer:
         self.fast = fast
         self.planned_passes = planned_passes
         self._signature: Hashable = None
+        self._image_passes = 0.0
 
     @contextmanager
     def freeze(self, model: nn.Module, x: Tensor, passes: float = 0) -> Iterator[Frozen]:
         """A view with the model's present weights, for `passes` passes over batches like `x`."""
-        if not self.fast:
+        self._image_passes += passes * len(x)
+        planned = (self.planned_passes or 0) * len(x)
+        if not self.fast or (x.is_cpu and max(planned, self._image_passes) < _LEAST_IMAGE_PASSES):
             yield Exact(model)
             return
         with evaluating(model):

@@ -125,7 +125,7 @@ def _attack_and_prove(
         return behaviour.STATEFUL * pieces.once(lambda: behaviour.differ(first_scores, exact(sample)))
 
     passes = sum(map(settings.passes, settings.attacks))
-    planned = passes * len(cases) / pieces.batch_size / ranks.count()
+    planned = passes * max(1, len(cases) / pieces.batch_size / ranks.count())
     freezer = Freezer(fast=settings.fast and not irregularity, planned_passes=planned)
     can_prove = not irregularity and not (findings.unsure != "").any()
     with ExitStack() as stack:

@@ -54,13 +54,16 @@ class Journal:
     @on_first
     def outcome(self) -> Any:
         """What `close` was given, if the audit has been finished before."""
-        path = self._folder and self._folder.with_suffix(".pt")
-        return _unpacked(read_state(path)) if path and path.exists() else None
+        if not self._folder or not (path := self._folder.with_suffix(".pt")).exists():
+            return None
+        shutil.rmtree(self._folder, ignore_errors=True)  # if the audit was killed at its very end
+        return _unpacked(read_state(path))
 
     @on_first
     def close(self, outcome: object) -> None:
         if self._folder:
-            write_state(self._folder.with_suffix(".pt"), _packed(outcome))
+            write_state(path := self._folder / "outcome.pt", _packed(outcome))
+            path.replace(self._folder.with_suffix(".pt"))
             shutil.rmtree(self._folder)
 
     @on_first

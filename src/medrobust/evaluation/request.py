@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from medrobust.errors import InputError
 from medrobust.evaluation.audit import audit_model
-from medrobust.evaluation.cases import Cases, Data, Selection, in_common, select_cases, set_validation_aside
+from medrobust.evaluation.cases import Cases, Data
 from medrobust.evaluation.comparing import compare
 from medrobust.evaluation.metrics import metric_names
 from medrobust.evaluation.provenance import describe_run
 from medrobust.evaluation.requirements import Requirement
 from medrobust.evaluation.results import Results, combine, tabulate
+from medrobust.evaluation.selecting import Selection, in_common, select_cases, set_validation_aside
 from medrobust.evaluation.settings import AuditSettings
 from medrobust.evaluation.subject import Subject
 from medrobust.models.file import weights_digest

@@ -1,6 +1,7 @@
 """Telling whether two models are the same."""
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from medrobust.data.digests import digest
 from medrobust.models.classifier import Classifier
@@ -10,7 +11,7 @@ from medrobust.models.preprocessing import Preprocessed
 
 def model_digest(model: nn.Module) -> str:
     """Of its tensors, and of the settings that medrobust's own modules keep beside them."""
-    tensors = model.state_dict() | dict(model.named_buffers())
+    tensors = {name: t for name, t in (model.state_dict() | dict(model.named_buffers())).items() if not is_lazy(t)}
     settings: list[object] = []
     for module in model.modules():
         if isinstance(module, Classifier):

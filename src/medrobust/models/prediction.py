@@ -1,13 +1,14 @@
 """Classifying image files, prepared exactly as in training."""
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 import torch
 
-from medrobust.data.cache import Preparation, prepare_original
 from medrobust.data.decode import to_unit
+from medrobust.data.preparing import Preparation, prepare_all
 from medrobust.devices import full_precision
 from medrobust.errors import InputError, listing
 from medrobust.models.classifier import Classifier
@@ -19,14 +20,11 @@ _BATCH = 32
 def predict_files(model: Classifier, paths: Sequence[Path]) -> pd.DataFrame:
     device, preparation = model.mean.device, Preparation(model.size, model.channels == 1, model.window)
     scores, problems = [model.mean.new_empty(0, len(model.classes))], []
-    for start in range(0, len(paths), _BATCH):
-        images = []
-        for path in paths[start : start + _BATCH]:
-            try:
-                picture = prepare_original(path, str(path), preparation).picture
-                images.append(to_unit(torch.tensor(picture)).expand(model.channels, -1, -1))
-            except InputError as error:
-                problems.append(str(error))
+    prepared = prepare_all(((path, str(path)) for path in paths), preparation)
+    while batch := list(islice(prepared, _BATCH)):
+        problems += [result for result in batch if isinstance(result, str)]
+        pictures = [torch.tensor(result.picture) for result in batch if not isinstance(result, str)]
+        images = [to_unit(picture).expand(model.channels, -1, -1) for picture in pictures]
         if not problems:
             with evaluating(model), full_precision(device), torch.no_grad():
                 scores.append(model(torch.stack(images).to(model.mean)))

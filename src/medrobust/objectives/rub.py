@@ -83,7 +83,7 @@ class RUBHead(RUB):
             self._head = [find_head(model, x)]  # in a list, so that the model's layers do not become the objective's
             self.teacher = copy.deepcopy(self._head[0]).requires_grad_(False)
         head = self._head[0]
-        with watching_inputs([head[0]]) as calls, self._freezer.freeze(model, x) as frozen:
+        with watching_inputs([head[0]]) as calls, self._freezer.freeze(model, x, 1) as frozen:
             frozen(x)
         features = calls[-1][1].to(x.dtype)
         super().bind(head, features)

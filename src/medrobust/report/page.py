@@ -9,14 +9,15 @@ from medrobust.evaluation.findings import Example
 from medrobust.evaluation.results import Results
 from medrobust.progress import duration
 from medrobust.report import clinical, figures, smoothing
-from medrobust.report.summary import METRIC_NAMES, Summary, grey_levels, listed
+from medrobust.report.narrative import Narrative
+from medrobust.report.summary import METRIC_NAMES, grey_levels, listed
 
 _EXAMPLES_PER_MODEL = 2
 _MOST_CURVES = 3
 
 
 def render(results: Results) -> str:
-    summary = Summary(results)
+    summary = Narrative(results)
     attacks = list(results.run["audit"]["attacks"])
     tests = ["worst", *attacks] if 1 < len(attacks) <= _MOST_CURVES else ["worst"]
     environment = Environment(

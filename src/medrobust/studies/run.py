@@ -12,9 +12,9 @@ import torch
 from medrobust import ranks
 from medrobust.errors import InputError
 from medrobust.evaluation.audit import audit_model
-from medrobust.evaluation.cases import Selection, select_cases
 from medrobust.evaluation.proving import SoundnessError
 from medrobust.evaluation.results import Results, tabulate
+from medrobust.evaluation.selecting import Selection, select_cases
 from medrobust.evaluation.settings import AuditSettings
 from medrobust.evaluation.subject import Subject
 from medrobust.files import locked

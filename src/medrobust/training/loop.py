@@ -120,7 +120,7 @@ class Trainer:
             for number, (x, y) in numbered:
                 total += self.step(number, x, y)
                 task.advance()
-        norms = [layer for layer in self.model.modules() if layer.training and hasattr(layer, "running_var")]
+        norms = [layer for layer in self.model.modules() if hasattr(layer, "running_var") and not self.objective.keeps]
         statistics = [buffer for layer in norms for buffer in layer.buffers() if buffer.is_floating_point()]
         ranks.add_up(statistics, 1 / ranks.count())
         return float(total) / recipe.steps_per_epoch

@@ -5,7 +5,7 @@ from dataclasses import replace
 from medrobust.data.dataset import Dataset
 from medrobust.data.loading import prepared_as
 from medrobust.errors import InputError, require_choice
-from medrobust.evaluation.cases import prepared_for_model, with_classes
+from medrobust.evaluation.selecting import prepared_for_model, with_classes
 from medrobust.models.classifier import Classifier
 from medrobust.objectives import OBJECTIVES, Objective
 from medrobust.progress import Progress

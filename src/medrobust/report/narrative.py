@@ -1,0 +1,141 @@
+"""The results in plain words, for the page and the terminal."""
+
+import re
+
+import pandas as pd
+
+from medrobust.report.summary import Summary, grey_levels, listed
+
+
+def _of_hundred(share: float) -> str:
+    return str(int(100 * share + 1e-9))  # rounded down: 99.7 is not "100 of 100"
+
+
+class Narrative(Summary):
+    def question(self) -> str:
+        what = {
+            "linf": f"every pixel may change by up to {grey_levels(self.eps)} out of 255",
+            "l2": f"the root of the summed squares of all pixels' changes may reach {grey_levels(self.eps)}",
+            "l1": f"the changes of all pixels may add up to {grey_levels(self.eps)}",
+        }[self.threat.norm]
+        return (
+            f"Can a small change to an image flip the diagnosis? In the largest test here, {what} (ε = {self.eps:.4g})."
+        )
+
+    def answers(self) -> list[str]:
+        if all(map(self.doubts, self.models)):
+            return ["The audit is inconclusive: it cannot stand behind the figures below, for the reasons that follow."]
+        if len(self.models) == 1:
+            return [self._describe(self.models[0], "The model")]
+        ranking, sentences, kind = self.ranking(), [], "method" if self.run["kind"] == "study" else "model"
+        if self.run.get("multi_label"):
+            return [self._describe(label, f"For {label}, the model", "it") for label in ranking]
+        if "nominal" in self.models and ranking[:1] != ["nominal"] and not self.doubts("nominal"):
+            sentences.append(self._describe("nominal", "The ordinary model, nominal,"))
+        if not ranking:
+            return [*sentences, f"No {kind} is ranked, since each one collapsed, failed or is inconclusive."]
+        if self.value(ranking[0], "balanced_accuracy", self.eps) <= 1 / len(self.run["classes"]):
+            sentences.append(f"Under attack, no {kind} does better than giving every image the same answer.")
+        sentences.append(self._describe(ranking[0], f"The {kind} that held up best, {ranking[0]},"))
+        if rivals := [model for model in ranking[1:] if self._overlaps(ranking[0], model)]:
+            sentences.append(f"Its lead over {listed(rivals)} is within the uncertainty of a test set of this size.")
+        return sentences
+
+    @property
+    def limits(self) -> str:
+        if self.has_proofs:
+            return "The true robust figure lies between the proved one and the attacked one."
+        return "Attacked figures are upper limits: a stronger attack may lower them, and nothing here is a proof."
+
+    def band(self) -> list[str]:
+        """A sentence on the model with the most proved, at the largest ε that has any proof."""
+        if not self.has_proofs or not (models := self.ranking()):
+            return []
+        for eps in reversed(self.grid):
+            proved, model = max((self.value(model, "balanced_accuracy", eps, "proved"), model) for model in models)
+            if proved > 0:
+                low, high = _of_hundred(proved), _of_hundred(self.value(model, "balanced_accuracy", eps))
+                count, which = (low, "That") if low == high else (f"between {low} and {high}", "The first figure")
+                return [
+                    f"At ε = {eps:.4g} ({grey_levels(eps)}), {model if len(self.models) > 1 else 'the model'} is right "
+                    f"under any possible attack on {count} of 100 images, with each class counted equally. "
+                    f"{which} is proved."
+                ]
+        return []
+
+    def proof_notes(self) -> list[str]:
+        """Why images stay open. Models with the same reason, but for its figures, share the first one's note."""
+        notes: dict[str, tuple[str, list[str]]] = {}
+        for entry in self.entries:
+            if text := " ".join(entry["proof_notes"]):
+                notes.setdefault(re.sub(r"[-+]?\d[\d.e+-]*( s| min| h)?", "", text), (text, []))[1].append(
+                    entry["model"]
+                )
+        sentences = []
+        for text, models in notes.values():
+            first, *others = dict.fromkeys(models)
+            sentences.append(f"{first}: {text}" + (f" Likewise {listed(others)}." if others else ""))
+        return sentences
+
+    def audit_notes(self) -> list[str]:
+        """What the audit's checks on itself noticed."""
+        several = len(self.models) > 1
+        return list(dict.fromkeys(f"{e['model']}: " * several + note for e in self.entries for note in e["notes"]))
+
+    def cautions(self) -> list[str]:
+        notes = ["These images are synthetic. The figures say nothing about real patients."] * self.run["data"][
+            "synthetic"
+        ]
+        for model in self.models:
+            if (count := self.collapses(model)) and not self.doubts(model):
+                where = f" in {count} of {self.repeats} repeats" if self.repeats > 1 else ""
+                notes.append(
+                    f"{model} collapsed{where}: it gives nearly every image the same class. "
+                    "That is hard to attack but of no use, so it is not ranked."
+                )
+        notes += [
+            f"{failure['model']}, repeat {failure['repeat']}, failed and is left out, so the method is not ranked. "
+            f"{failure['cause']}"
+            for failure in self.failures
+        ]
+        notes += [f"Inconclusive, for {model}: {doubt}" for model in self.models for doubt in self.doubts(model)]
+        if not self.run["audit"]["standard"]:
+            attacks = list(self.run["audit"]["attacks"])
+            what = "This is a quick audit, by PGD alone" if attacks == ["pgd"] else f"Only {listed(attacks)} ran"
+            notes.append(f"{what}. The standard attacks may break more images, so these figures may be too good.")
+        left_out = [entry["left_out_as_trained_on"] for entry in self.entries]
+        if None in left_out:
+            notes.append(
+                "There is no record of what the model was trained on, so its overlap with these images is unknown. "
+                "Any overlap makes the figures too good."
+            )
+        elif any(left_out):
+            notes.append(
+                f"{max(left_out)} images were left out because the model has learned from them or their group."
+            )
+        return notes
+
+    def _describe(self, model: str, subject: str, disease: str | None = None) -> str:
+        def hundred(metric: str, eps: float) -> str:
+            return _of_hundred(self.value(model, metric, eps))
+
+        has_both = "sensitivity" in self.metrics and not any(pd.isna(self.value(model, m, 0)) for m in self.metrics)
+        if not has_both:
+            return (
+                f"{subject} is right on {hundred('balanced_accuracy', 0)} of 100 images, with each class counted "
+                f"equally. Under attack it is right on {hundred('balanced_accuracy', self.eps)}."
+            )
+        return (
+            f"{subject} finds {hundred('sensitivity', 0)} of 100 images with {disease or self.run['positive']}, "
+            f"and is right on {hundred('specificity', 0)} of 100 without. Under attack it finds "
+            f"{hundred('sensitivity', self.eps)}, and is right on {hundred('specificity', self.eps)}."
+        )
+
+    def _overlaps(self, leader: str, other: str) -> bool:
+        is_paired = not self.results.comparisons.empty
+        rows = self.results.comparisons if is_paired else self.results.summary
+        rows = rows[(rows.test == "worst") & (rows.metric == "balanced_accuracy") & (rows.eps == self.eps)]
+        if is_paired:
+            pair = rows[rows.model.isin([leader, other]) & rows.against.isin([leader, other])].iloc[0]
+            return bool(pair.ci_low <= 0 <= pair.ci_high)
+        return bool(rows.ci_low[rows.model == leader].mean() <= rows.ci_high[rows.model == other].mean())

@@ -1,0 +1,1 @@
+"""A finished audit or study on disk: its folder, and the call that made it."""

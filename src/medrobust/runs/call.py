@@ -1,0 +1,103 @@
+"""A call to train, harden, audit or study as JSON: enough to make it again, and to tell it from another."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import Tensor, nn
+
+from medrobust.data.dataset import Dataset
+from medrobust.data.digests import digest
+from medrobust.models.file import weights_digest
+from medrobust.models.identity import model_digest
+from medrobust.models.preprocessing import Preprocessed
+from medrobust.threat import Threat
+
+OPENED: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
+"""What `load_model` was given, for each model that it has returned."""
+
+NOT_SETTINGS = ("out", "device", "progress", "replace", "ray")
+"""These say where and how a call runs, not what it computes."""
+
+
+def describe_call(function: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Data and models are *inputs*: a digest, and how they were opened if they came from a file."""
+    given = {name: value for name, value in arguments.items() if name not in (*NOT_SETTINGS, "choices")}
+    if isinstance(pair := given.get("data"), tuple | list):
+        given["data"] = _input("tensors", digest("".join(map(_values_digest, pair)).encode()))
+    settings = {name: _plain(value) for name, value in (given | arguments.get("choices", {})).items()}
+    for name in ("groups", "by"):
+        if isinstance(given.get(name), Iterable if name == "groups" else Mapping):  # these are about patients
+            settings[name] = _input("values", _values_digest(given[name]))
+    return {"function": function, "arguments": settings}
+
+
+def is_input(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("input"), str)
+
+
+def differences(before: Any, now: dict[str, Any]) -> list[str]:
+    """In words. A study may gain methods and repeats."""
+    if not isinstance(before, dict) or not isinstance(old := before.get("arguments"), dict):
+        return ["they are not on record"]
+    if before.get("function") != now["function"]:
+        return [f"it came from {before.get('function')}, not {now['function']}"]
+    changes, new = [], now["arguments"]
+    for name in dict.fromkeys([*new, *old]):
+        was, has = _content(old.get(name)), _content(new.get(name))
+        if was != has and not _has_grown(name, was, has):
+            is_short = not any(isinstance(value, dict) or "digest:" in str(value) for value in (was, has))
+            changes.append(f"{name} was {was}, now {has}" if is_short else f"another {name}")
+    return changes
+
+
+def _has_grown(name: str, was: Any, has: Any) -> bool:
+    if name == "methods" and isinstance(was, dict):
+        return bool(was.items() <= has.items())
+    return name == "repeats" and isinstance(was, int) and was <= has
+
+
+def _content(value: Any) -> Any:
+    """Where a file lies makes no difference."""
+    if is_input(value):
+        return f"digest:{value.get('digest')}"
+    return {key: _content(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _input(kind: str, content: str, opened: dict[str, Any] | None = None) -> dict[str, Any]:
+    return {"input": kind, "digest": content, "opened": _plain(opened)}
+
+
+def _values_digest(values: Any) -> str:
+    if isinstance(values, Tensor):
+        return weights_digest({str(list(values.shape)): values})
+    return digest(
+        values.tobytes() if isinstance(values, np.ndarray) and values.ndim > 1 else ascii(_plain(values)).encode()
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Dataset):
+        return _input("dataset", digest(f"{value.digest}{value.positive}".encode()), value.opened)
+    if isinstance(value, nn.Module):
+        return _input("model", model_digest(value), _how_opened(value))
+    if isinstance(value, Threat):
+        return [_plain(value.eps), value.norm]
+    if isinstance(value, Path):
+        return str(value.absolute())
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):  # of PyTorch, NumPy or pandas
+        return _plain(value.tolist())
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, bool | int | float | None) else str(value)
+
+
+def _how_opened(model: nn.Module) -> dict[str, Any] | None:
+    if not isinstance(model, Preprocessed):
+        return OPENED.get(model)
+    inner = OPENED.get(model.model)
+    return inner and inner | {"normalise": [model.mean.flatten(), model.std.flatten()], "bgr": model.bgr}
