@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 import medrobust as mr
 from medrobust.evaluation import attacking, journal
 from medrobust.evaluation.results import TABLES
+from medrobust.evaluation.subject import Subject
 from tests.helpers import Cramped, assert_same_results
 
 OPTIONS = {"eps": [1 / 255, 6 / 255], "iterations": 160, "batch_size": 16, "export": True}
@@ -61,6 +63,15 @@ def test_a_damaged_piece_and_those_after_it_are_done_again(trained, phantoms, un
     damaged = sorted(tmp_path.glob("progress/*/*.pt"))[4]
     damaged.write_bytes(damaged.read_bytes()[:100])
     assert_same_results(mr.audit(trained, phantoms, out=tmp_path, **OPTIONS, **SMOOTHING), unbroken)
+
+
+def test_pieces_of_another_device_are_not_taken_for_other_images(trained, phantoms, tmp_path, monkeypatch):
+    audit = partial(mr.audit, trained, phantoms, 6 / 255, attacks="fgsm,bim", budget=0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stop_at_each(patch, 8)
+        patch.setattr(Subject, "batch_size", 16)
+        audit(out=tmp_path)
+    assert_same_results(audit(out=tmp_path), audit())
 
 
 def test_saved_work_is_not_used_for_other_code_with_the_same_weights(trained, phantoms, tmp_path):

@@ -22,7 +22,7 @@ from medrobust.evaluation.escalation import Escalation
 from medrobust.evaluation.findings import Findings
 from medrobust.evaluation.grey_levels import attack_on_levels
 from medrobust.evaluation.journal import Journal
-from medrobust.evaluation.pieces import Pieces
+from medrobust.evaluation.pieces import Pieces, blocks_of
 from medrobust.evaluation.plausibility import at_chance, better_normalisation
 from medrobust.evaluation.proving import Cascade
 from medrobust.evaluation.pushing import push_odds
@@ -38,7 +38,6 @@ from medrobust.version import __version__
 
 _SAMPLE = 8
 _IMAGES_FOR_NORMALISATION = 256
-_CLEAN_BATCHES_PER_PIECE = 16
 
 
 def audit_model(
@@ -84,12 +83,10 @@ def _score_clean(subject: Subject, settings: AuditSettings, journal: Journal) ->
     cases, positive, backoff = subject.cases, subject.cases.positive_number, Backoff()
     batch_size = settings.batch_size or subject.batch_size
 
-    def score(start: int) -> NDArray[Any]:
-        part = cases.subset(slice(start, start + _CLEAN_BATCHES_PER_PIECE * batch_size))
-        return backoff(lambda: subject.scores(part, batch_size)).numpy()
+    def score(rows: NDArray[Any]) -> NDArray[Any]:
+        return backoff(lambda: subject.scores(cases.subset(rows), batch_size)).numpy()
 
-    parts = journal.each(score, range(0, len(cases), _CLEAN_BATCHES_PER_PIECE * batch_size))
-    scores = torch.from_numpy(np.concatenate(list(parts)))
+    scores = torch.from_numpy(np.concatenate(list(journal.each(score, blocks_of(np.arange(len(cases)), batch_size)))))
     odds = None if positive is None else _array(log_odds(scores, torch.full((len(cases),), positive)))
     margins = _array(margin(scores, torch.tensor(cases.labels)))
     findings = Findings(cases, np.array(settings.eps), scores.argmax(1).numpy(), margins, odds)

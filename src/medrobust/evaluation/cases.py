@@ -56,7 +56,7 @@ class Cases:
     def batch(self, rows: slice | NDArray[Any], like: Tensor) -> tuple[Tensor, Tensor]:
         return self.images(rows, like.device).to(like.dtype), torch.tensor(self.labels[rows], device=like.device)
 
-    def subset(self, kept: slice | NDArray[Any]) -> "Cases":
+    def subset(self, kept: NDArray[Any]) -> "Cases":
         return replace(self, rows=self.rows.iloc[kept].reset_index(drop=True))
 
     def named(self, outputs: int) -> "Cases":

@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from medrobust.devices import derived_seed, seeded
 from medrobust.errors import InputError
 from medrobust.files import read_state, write_state
 from medrobust.ranks import on_first, shared_out
 
-T = TypeVar("T")
 R = TypeVar("R")
 
 
@@ -31,17 +31,18 @@ class Journal:
         self._count, self._is_replaying = 0, folder is not None
         self.replayed_seconds = 0.0
 
-    def each(self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-        first, self._count = self._count, self._count + len(items)
+    def each(self, work: Callable[[NDArray[Any]], R], blocks: Sequence[NDArray[Any]]) -> Iterator[R]:
+        """One piece for each block of rows."""
+        first, self._count = self._count, self._count + len(blocks)
         numbers = range(first, self._count)
 
-        def piece(number: int) -> tuple[R, float]:
+        def piece(number: int) -> tuple[R, float, NDArray[Any]]:
             started = time.perf_counter()
             with seeded(derived_seed(self._seed, number), self._device):
-                return work(items[number - first]), time.perf_counter() - started
+                return work(rows := blocks[number - first]), time.perf_counter() - started, rows
 
         while numbers and self._is_replaying:
-            if (written := self._read(numbers[0])) is None:
+            if (written := self._read(numbers[0], blocks[numbers[0] - first])) is None:
                 self._is_replaying = False
             else:
                 numbers, self.replayed_seconds = numbers[1:], self.replayed_seconds + written[1]
@@ -67,10 +68,12 @@ class Journal:
             shutil.rmtree(self._folder)
 
     @on_first
-    def _read(self, number: int) -> Any:
+    def _read(self, number: int, rows: NDArray[Any]) -> Any:
         assert self._folder
         with suppress(FileNotFoundError, InputError):
-            return _unpacked(read_state(self._folder / f"{number:08}.pt"))
+            entry = _unpacked(read_state(self._folder / f"{number:08}.pt"))
+            if np.array_equal(entry[2], rows):  # another kind of device has other blocks
+                return entry
         for later in self._folder.glob("*"):  # they may rest on the one that is missing
             if later.name >= f"{number:08}" or later.suffix == ".part":
                 later.unlink()

@@ -18,6 +18,11 @@ _BATCHES_PER_BLOCK = (2, 16)
 _BLOCKS = 16
 
 
+def blocks_of(rows: NDArray[Any], batch_size: int) -> list[NDArray[Any]]:
+    size = batch_size * int(np.clip(len(rows) // (_BLOCKS * batch_size), *_BATCHES_PER_BLOCK))
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
 @dataclass
 class Pieces:
     """A piece may change what `findings` says of its own images, and nothing else. The rest it has to return."""
@@ -26,10 +31,6 @@ class Pieces:
     journal: Journal
     backoff: Backoff
     batch_size: int
-
-    def blocks(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
-        size = self.batch_size * int(np.clip(len(rows) // (_BLOCKS * self.batch_size), *_BATCHES_PER_BLOCK))
-        return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def each(self, work: Callable[[NDArray[Any]], R], blocks: Sequence[NDArray[Any]]) -> list[R]:
         def piece(rows: NDArray[Any]) -> tuple[R, dict[str, Any]]:
@@ -44,7 +45,7 @@ class Pieces:
         return results
 
     def over(self, rows: NDArray[Any], work: Callable[[NDArray[Any]], R]) -> list[R]:
-        return self.each(work, self.blocks(rows))
+        return self.each(work, blocks_of(rows, self.batch_size))
 
     def once(self, work: Callable[[], R], rows: Sequence[int] | NDArray[Any] = ()) -> R:
         return self.each(lambda _: work(), [np.asarray(rows, int)])[0]

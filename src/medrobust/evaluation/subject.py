@@ -20,7 +20,8 @@ from medrobust.models.modes import preserved
 from medrobust.models.outputs import Scored, read_outputs
 from medrobust.models.preprocessing import Preprocessed
 
-_BATCH_PIXELS = {"cpu": 16 * 224**2, "cuda": 128 * 224**2}
+# On the CPU, a larger batch would have activations that glibc maps, and the system clears, anew for every layer.
+_BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 128 * 224**2}
 
 
 @dataclass(frozen=True)
