@@ -48,7 +48,7 @@ def work(data_path, model_path, out):
         train("pgd")
     except mr.InputError as error:
         found["refusal"] = str(error)
-    result = mr.audit(model, data, [1 / 255, 6 / 255], iterations=160, batch_size=8)
+    result = mr.audit(model, data, [1 / 255, 6 / 255], iterations=300, batch_size=8)
     return found | {"verdicts": result.images.to_csv()}
 
 

@@ -12,7 +12,7 @@ from medrobust.evaluation.results import TABLES
 from medrobust.evaluation.subject import Subject
 from tests.helpers import Cramped, assert_same_results
 
-OPTIONS = {"eps": [1 / 255, 6 / 255], "iterations": 160, "batch_size": 16, "export": True}
+OPTIONS = {"eps": [1 / 255, 6 / 255], "iterations": 300, "batch_size": 16, "export": True}
 SMOOTHING = {"smooth": 0.1, "smooth_samples": 20}
 
 
@@ -42,7 +42,7 @@ def test_an_audit_that_is_stopped_again_and_again_finds_the_same(trained, phanto
             stops += 1
     assert stops > 5
     assert {"broken", "proved", "open"} <= set(result.images.verdict)
-    assert "160 iterations ran out" in result.run["models"][0]["proof_notes"][0]
+    assert "300 iterations ran out" in result.run["models"][0]["proof_notes"][0]
     assert_same_results(result, unbroken)
 
     monkeypatch.delattr(attacking.Attacker, "run")

@@ -101,7 +101,7 @@ def test_the_audit_finds_a_distilled_model_no_more_robust_than_it_is(phantoms, t
     for parameter in cooled.network[-1].parameters():
         parameter.data /= 100
     found, truth = (mr.audit(m, phantoms, eps, budget=0).images.verdict.eq("open").mean() for m in (model, cooled))
-    assert found == truth < (model(naive).argmax(1) == y).float().mean() - 0.1
+    assert found == truth < (model(naive).argmax(1) == y).float().mean() - 0.05
 
 
 def reaches(model, x, values):

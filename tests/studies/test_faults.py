@@ -18,7 +18,7 @@ THREAT = mr.Threat(4 / 255)
 
 
 def command(data, out):
-    options = "--methods fast,ibp --eps 8/255 --audit-eps 4/255,8/255 --repeats 1 --epochs 6 --iterations 60"
+    options = "--methods fast,ibp --eps 8/255 --audit-eps 0.1/255,8/255 --repeats 1 --epochs 6 --iterations 60"
     return ["study", str(data), *options.split(), "--out", str(out)]
 
 

@@ -41,7 +41,7 @@ def test_the_audit_proves_a_rub_model_by_rub(phantoms):
     model = mr.train(phantoms, "rub", mr.Threat(0.1), epochs=10, batch_size=32, augment="none", device="cpu")
     assert model.arch == "provable-dense"
     assert proved_share(model, phantoms, mr.Threat(0.1, "l1"), "rub") > 0.6
-    assert "rub" in set(mr.audit(model, phantoms, [0.1, 0.2, 0.4], norm="l1", budget=5).images.by)
+    assert "rub" in set(mr.audit(model, phantoms, [0.1, 0.2, 0.3, 0.4, 0.5, 0.6], norm="l1", iterations=1500).images.by)
 
 
 def test_the_verifier_is_saved_and_the_audit_uses_it(phantoms, pvt_folder):

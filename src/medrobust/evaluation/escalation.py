@@ -29,6 +29,7 @@ _BLIND = ("square", "universal", "transfer")
 _MOST_LOSSES = 0.25
 _CLEAR_LOSS = 0.1
 _MOST_UNFINISHED = 0.005
+_STARTS_WHEN_MASKED = 2
 
 
 @dataclass
@@ -40,6 +41,9 @@ class Escalation:
         attacker, findings = self.attacker, self.attacker.findings
         if is_masked and "apgd" not in findings.breaks:  # a few steps are not enough on a gradient that is made up
             attacker.bracket(TITLE, AutoPGD(), findings.open_rows)
+        for _ in range(_STARTS_WHEN_MASKED * (is_masked and attacker.settings.is_standard)):
+            # APGD goes by the margin, which a saturated output holds flat. These steps shrink whatever it does.
+            attacker.bracket(TITLE, Descent(100, random_start=True), findings.open_rows)
         own = [stalls for title, stalls in findings.stalls.items() if title not in _BLIND and ":" not in title]
         stalled = np.all(own, 0) if own else findings.stalls.get("transfer", np.zeros(len(findings.cases), bool))
         if "apgd" in findings.stalls:
