@@ -1,6 +1,6 @@
 """Each command from a cold start, and its Python twin once the imports are paid for, on few and on many images.
 
-python -m benchmarks.commands [--images 200,4000]
+python -m benchmarks.commands [--images 100,1000]
 """
 
 import argparse
@@ -31,7 +31,7 @@ def times(folder, count):
     files = [folder / f"{number}.png" for number in range(count)]
     for file, image in zip(files, mr.load_dataset(path).images(), strict=False):
         Image.fromarray((255 * image[0]).byte().numpy()).resize((256, 256)).save(file)
-    model, data, epochs = folder / "train/model.safetensors", partial(mr.load_dataset, path), 20_000 // count
+    model, data, epochs = folder / "train/model.safetensors", partial(mr.load_dataset, path), max(1, 4000 // count)
     learn, options = ["--eps", THREAT.eps, "--epochs", epochs], {"threat": THREAT, "epochs": epochs}
     study = {"repeats": 1, "quick": True, "budget": 0}
     jobs = {
@@ -54,7 +54,7 @@ def times(folder, count):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--images", default="200,4000")
+    parser.add_argument("--images", default="100,1000")
     counts, rows = list(map(int, parser.parse_args().images.split(","))), {}
     print(f"--help: {min(seconds(partial(command, '--help')) for _ in range(5)):.2f} s")
     with tempfile.TemporaryDirectory() as scratch:
