@@ -88,6 +88,14 @@ def test_saved_work_is_not_used_for_other_code_with_the_same_weights(trained, ph
     assert pd.read_csv(tmp_path / "earlier/1/images.csv").verdict.tolist() == plain.images.verdict.tolist()
 
 
+def test_saved_work_is_not_used_once_our_own_model_has_a_hook(trained, phantoms, tmp_path):
+    audit = partial(mr.audit, model := copy.deepcopy(trained), phantoms, 0.005, quick=True, budget=0)
+    before = audit(out=tmp_path)
+    model.register_forward_hook(lambda module, inputs, scores: -scores)
+    after = audit(out=tmp_path)
+    assert after.images.verdict.eq("wrong").tolist() == before.images.verdict.ne("wrong").tolist()
+
+
 def test_an_audit_goes_on_in_smaller_batches_when_memory_runs_out(trained, phantoms):
     x, y = (tensor[:24] for tensor in phantoms.split("test").tensors())
     cramped = Cramped(copy.deepcopy(trained), 5)

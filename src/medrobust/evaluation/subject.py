@@ -81,9 +81,7 @@ class Subject:
         return model_digest(scored.model), cases.digest, digest(cases.rows.unit.to_numpy(str).tobytes()), *reading
 
     def fingerprint(self) -> bytes:
-        """Someone else's code can change while its weights stay, and then so do its answers between grey levels."""
-        if type(self.scored.model) is Classifier:
-            return b""
+        """A model's code can change while its weights stay, and then so do its answers between grey levels."""
         probe = (self.like + 1e-3 * torch.arange(self.like.numel()).sin().view(self.like.shape).to(self.like)).clamp(
             0, 1
         )
