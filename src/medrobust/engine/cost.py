@@ -71,6 +71,8 @@ class Cost:
 
 def _cpu_has_bfloat16() -> bool:
     """In hardware: emulated, it is slower than float32."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":  # ATEN_CPU_CAPABILITY lowers this
+        return False
     if hasattr(torch.cpu, "get_capabilities"):
         return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return torch.cpu._is_avx512_bf16_supported()
