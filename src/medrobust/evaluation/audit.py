@@ -2,7 +2,6 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from medrobust import ranks
 from medrobust.attacks.judging import Victim
-from medrobust.data.digests import digest
 from medrobust.devices import keep_freed_memory, seeded
 from medrobust.engine import Exact, Freezer
 from medrobust.evaluation import behaviour
@@ -21,7 +19,7 @@ from medrobust.evaluation.attacking import Attacker
 from medrobust.evaluation.escalation import Escalation
 from medrobust.evaluation.findings import Findings
 from medrobust.evaluation.grey_levels import attack_on_levels
-from medrobust.evaluation.journal import Journal
+from medrobust.evaluation.journal import Journal, journal_folder
 from medrobust.evaluation.pieces import Pieces, blocks_of
 from medrobust.evaluation.plausibility import at_chance, better_normalisation
 from medrobust.evaluation.proving import Cascade
@@ -34,7 +32,6 @@ from medrobust.models.margin import log_odds, margin
 from medrobust.models.modes import preserved
 from medrobust.progress import Progress
 from medrobust.threat import Threat
-from medrobust.version import __version__
 
 _SAMPLE = 8
 _IMAGES_FOR_NORMALISATION = 256
@@ -52,7 +49,7 @@ def audit_model(
     started, device = time.perf_counter(), subject.like.device
     keep_freed_memory()
     with seeded(settings.seed, device), torch.inference_mode(False), torch.no_grad(), preserved(subject.scored.model):
-        journal = Journal(_journal_folder(out, subject, surrogate, settings), settings.seed, device)
+        journal = Journal(journal_folder(out, subject, surrogate, settings), settings.seed, device)
         if state := journal.outcome():
             progress.say(f"{name}: already audited")
             return Findings.restored(subject.cases, np.array(settings.eps), state)
@@ -64,19 +61,6 @@ def audit_model(
     findings.seconds = time.perf_counter() - started + journal.replayed_seconds
     journal.close(findings.state())
     return findings
-
-
-def _journal_folder(
-    out: Path | None, subject: Subject, surrogate: Subject | None, settings: AuditSettings
-) -> Path | None:
-    """Named after all that the findings depend on, so that those of other settings are never picked up."""
-    if not out and ranks.count() == 1:
-        return None
-    subjects = [subject, *[surrogate] * bool(surrogate)]
-    facts = ascii([__version__, asdict(settings), [each.identity for each in subjects if each]])
-    ranks.require_same("models, images or settings", facts)
-    answers = b"".join(each.fingerprint() for each in subjects if each)
-    return out and out / "progress" / digest(facts.encode() + answers)[:16]
 
 
 def _score_clean(subject: Subject, settings: AuditSettings, journal: Journal) -> Pieces:

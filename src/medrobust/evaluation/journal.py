@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,12 +16,30 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from medrobust import ranks
+from medrobust.data.digests import digest
 from medrobust.devices import derived_seed, seeded
 from medrobust.errors import InputError
+from medrobust.evaluation.settings import AuditSettings
+from medrobust.evaluation.subject import Subject
 from medrobust.files import read_state, write_state
 from medrobust.ranks import on_first, shared_out
+from medrobust.version import __version__
 
 R = TypeVar("R")
+
+
+def journal_folder(
+    out: Path | None, subject: Subject, surrogate: Subject | None, settings: AuditSettings
+) -> Path | None:
+    """Named after all that the findings depend on, so that those of other settings are never picked up."""
+    if not out and ranks.count() == 1:
+        return None
+    subjects = [subject, *[surrogate] * bool(surrogate)]
+    facts = ascii([__version__, asdict(settings), [each.identity for each in subjects if each]])
+    ranks.require_same("models, images or settings", facts)
+    answers = b"".join(each.fingerprint() for each in subjects if each)
+    return out and out / "progress" / digest(facts.encode() + answers)[:16]
 
 
 class Journal:
