@@ -5,6 +5,7 @@ python -m benchmarks.speed [DATA] [--only steps,epochs,attack,curve,strength]
 
 import argparse
 import copy
+import statistics
 import time
 from functools import cache, partial
 from pathlib import Path
@@ -14,10 +15,12 @@ import torchattacks
 
 import medrobust as mr
 from benchmarks import plain
-from benchmarks.timing import peak_megabytes, print_table, race, seconds
+from benchmarks.timing import peak_megabytes, print_table, race, seconds, with_gpu_peak
+from medrobust.attacks.functions import _freezers
 from medrobust.data.phantoms import write_phantoms
 from medrobust.data.splits import make_splits
 from medrobust.devices import choose_device, describe_device, full_precision
+from medrobust.engine import Freezer
 from medrobust.progress import Progress
 from medrobust.studies.plan import eps_grid
 from medrobust.training.folder import RunFolder
@@ -49,6 +52,12 @@ def training_step(method, fast):
     return partial(trainer.step, recipe.steps - 1, x, y)
 
 
+def step_and_peak(method, fast):
+    if ON_GPU:
+        return with_gpu_peak(training_step, method, fast)
+    return training_step(method, fast), peak_megabytes(training_step, method, fast)
+
+
 def peer_pgd(model, eps, thesis=True):
     if thesis:
         return torchattacks.PGD(model, eps, alpha=eps / 5, steps=10, random_start=False)
@@ -56,13 +65,26 @@ def peer_pgd(model, eps, thesis=True):
 
 
 def compared(name, against, theirs, ours):
-    return [name, against, f"{1000 * theirs:,.0f}", f"{1000 * ours:,.0f}", f"{theirs / ours:.1f}x"]
+    return [name, against, f"{1000 * theirs:,.1f}", f"{1000 * ours:,.1f}", f"{theirs / ours:.1f}x"]
 
 
 class TimedTrainer(Trainer):
     def step(self, *arguments):
-        self.step_seconds.append(seconds(lambda: setattr(self, "loss", Trainer.step(self, *arguments))))
-        return self.loss
+        started, loss = stamp(), Trainer.step(self, *arguments)
+        self.stamps.append((started, stamp()))
+        return loss
+
+
+def stamp():
+    """On a GPU an event, since waiting for each step would stop the next batch from loading beside it."""
+    if not ON_GPU:
+        return time.perf_counter()
+    (event := torch.cuda.Event(enable_timing=True)).record()
+    return event
+
+
+def between(start, end):
+    return start.elapsed_time(end) / 1000 if ON_GPU else end - start
 
 
 class Benchmark:
@@ -73,7 +95,7 @@ class Benchmark:
         path = arguments.data
         if path is None:
             write_phantoms(path := FOLDER / "synthetic-phantoms.npz", size=SIZE)
-        self.data = mr.load_dataset(path, size=SIZE, channels=3)
+        self.data = mr.load_dataset(path, size=SIZE, channels=3, warn=False)
         self.test = make_splits(self.data, 0).test
         self.model = cache(self._model)
 
@@ -81,7 +103,7 @@ class Benchmark:
         return FOLDER / self.data.digest[:8] / f"{method}.safetensors"
 
     def _train(self, method):
-        """Returns the wall time of the whole run, and the time inside its steps."""
+        """Returns the median wall time of an epoch, and the median time inside its steps."""
         choices = {"batch_size": BATCH, "epochs": 30 if ON_GPU else 3}
         job = Job.plan(
             self.data, method, mr.Threat(EPS), preset="default", choices=choices, seed=0, resplit=False, fast=True
@@ -89,14 +111,13 @@ class Benchmark:
         torch.manual_seed(0)
         model = job.new_model()
         trainer = TimedTrainer(model, job.objective(), job.recipe, DEVICE, fast=True)
-        trainer.step_seconds = []
+        trainer.stamps = []
         self._path(method).with_suffix("").joinpath("checkpoint.pt").unlink(missing_ok=True)
         folder = RunFolder(self._path(method).with_suffix(""), job.settings)
-        started = time.perf_counter()
-        trainer.fit(job.splits, 0, folder, Progress(False), method)
-        whole = time.perf_counter() - started
+        history = trainer.fit(job.splits, 0, folder, Progress(False), method)["history"]
         model.save(self._path(method))
-        return whole / job.recipe.epochs, sum(trainer.step_seconds) / job.recipe.epochs
+        steps = torch.tensor([between(*pair) for pair in trainer.stamps]).view(len(history), -1).sum(1)
+        return statistics.median(epoch["seconds"] for epoch in history), statistics.median(steps.tolist())
 
     def _model(self, method):
         if not self._path(method).exists():
@@ -113,9 +134,9 @@ class Benchmark:
     def steps(self):
         def rows():
             for method in ("arub", "pgd", "nominal"):
-                times = race([training_step(method, fast) for fast in (False, True)], ROUNDS)
-                peaks = [f"{peak_megabytes(training_step, method, fast):,.0f}" for fast in (False, True)]
-                yield [*compared(f"{method} training step", "plain", *times), *peaks]
+                steps, peaks = zip(*(step_and_peak(method, fast) for fast in (False, True)), strict=True)
+                times = race(steps, ROUNDS)
+                yield [*compared(f"{method} training step", "plain", *times), *(f"{peak:,.0f}" for peak in peaks)]
 
         print_table("Training steps", [*self.HEADER, "their peak MB", "our peak MB"], rows())
 
@@ -123,7 +144,7 @@ class Benchmark:
         def rows():
             for method in ("nominal", "fgsm"):  # the cheapest steps, so the largest overhead
                 whole, steps = self._train(method)
-                yield [method, f"{steps:.1f}", f"{whole:.1f}", f"{whole / steps - 1:.1%}"]
+                yield [method, f"{steps:.3g}", f"{whole:.3g}", f"{whole / steps - 1:.1%}"]
 
         print_table("An epoch, with loading, validation and checkpoint", ["", "steps, s", "whole, s", "extra"], rows())
 
@@ -139,7 +160,10 @@ class Benchmark:
             peers["float16 + torch.compile"] = over_batches(
                 partial(plain.compiled_half_pgd(copy.deepcopy(model)), eps=EPS)
             )
-            for _ in range(200):  # the public function compiles once it has done enough work to repay that
+            # The public function compiles once it has done enough work to repay that. This counts as such work.
+            with _freezers.setdefault(model, Freezer()).freeze(model, batches[0][0], 10**6):
+                pass
+            for _ in range(3):
                 ours()
         our_time, *times = (t / len(batches) for t in race([ours, *peers.values()], 3, warm_up=int(ON_GPU)))
         rows = [compared("PGD-10 attack, all steps", *peer, our_time) for peer in zip(peers, times, strict=True)]

@@ -1,5 +1,6 @@
 """Clocks and memory gauges."""
 
+import gc
 import multiprocessing
 import statistics
 import time
@@ -30,17 +31,28 @@ def race(functions, rounds, warm_up=2):
 
 
 def peak_megabytes(make_function, *arguments, calls=2):
-    """In a fresh process: the GPU's peak allocation, or else the peak resident memory, imports included."""
+    """The peak resident memory of a fresh process, imports included. On a GPU, the peak of what is allocated there."""
+    if torch.cuda.is_available():
+        return with_gpu_peak(make_function, *arguments)[1]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_peak, make_function, arguments, calls).result() / 2**20
+
+
+def with_gpu_peak(make_function, *arguments):
+    """The function, warmed up, and its peak in MB. Its first call is left out, since cuDNN then tries every kernel."""
+    gc.collect()
+    before, function = torch.cuda.memory_allocated(), make_function(*arguments)
+    function()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(3):  # the engine captures its CUDA graph in these
+        function()
+    return function, (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def _peak(make_function, arguments, calls):
     function = make_function(*arguments)
     for _ in range(calls):
         function()
-    if torch.cuda.is_initialized():
-        return torch.cuda.max_memory_allocated()
     # Not getrusage: its peak is inherited from the parent process.
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 

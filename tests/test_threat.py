@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linprog, minimize
 
+import medrobust as mr
 from medrobust import InputError, Threat
 from medrobust.threat import ORDERS, parse_eps
+from tests.helpers import batch, linear
 
 norms = st.sampled_from(list(ORDERS))
 seeds = st.integers(0, 2**31)
@@ -105,3 +107,18 @@ def test_bad_eps_is_refused(eps):
 def test_unknown_norm_is_refused():
     with pytest.raises(InputError, match="linf, l2, l1"):
         Threat(0.1, "l3")
+
+
+@pytest.mark.parametrize("radius", [-1.0, math.nan, math.inf])
+def test_a_tensor_of_radii_is_checked_as_a_number_is(radius):
+    radii = torch.tensor([0.1, radius])
+    with pytest.raises(mr.InputError, match="finite number"):
+        mr.Threat(radii)
+    with pytest.raises(mr.InputError, match="finite number"):
+        mr.attacks.pgd(linear(48), *batch(2, size=4), mr.Threat(0.1).with_eps(radii))
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 2), (4, 3, 4, 4)])
+def test_radii_must_be_one_for_each_image(shape):
+    with pytest.raises(mr.InputError, match="one for each of 4 images"):
+        mr.attacks.pgd(linear(48), *batch(4, size=4), mr.Threat(torch.full(shape, 0.1)))

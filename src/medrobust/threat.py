@@ -1,5 +1,6 @@
 """What the attacker may do. This is the only code that knows a norm."""
 
+import copy
 import math
 from dataclasses import dataclass, replace
 
@@ -39,6 +40,14 @@ class Threat:
         require_choice("norm", self.norm, ORDERS)
         if not isinstance(self.eps, Tensor):
             object.__setattr__(self, "eps", parse_eps(self.eps))
+        elif self.eps.is_complex() or not ((self.eps >= 0) & self.eps.isfinite()).all():
+            raise InputError("Every ε in the tensor must be a finite number, zero or more.")
+
+    def require_fits(self, x: Tensor) -> None:
+        """Refuse radii that are not valid for these images. A tensor may have changed since it was first checked."""
+        self.__post_init__()
+        if isinstance(self.eps, Tensor) and (self.eps.numel() not in (1, len(x)) or self.eps.squeeze().dim() > 1):
+            raise InputError(f"Give one ε, or one for each of {len(x)} images, not the shape {tuple(self.eps.shape)}.")
 
     @property
     def symbol(self) -> str:
@@ -55,7 +64,12 @@ class Threat:
             raise InputError(f"ε = {eps:g} allows any image, since pixels run from 0 to 1. Did you mean {eps:g}/255?")
 
     def with_eps(self, eps: float | Tensor) -> "Threat":
-        return replace(self, eps=eps)
+        """The same ball with another radius. A tensor is not read here, since that would wait for the GPU."""
+        if not isinstance(eps, Tensor):
+            return replace(self, eps=eps)
+        threat = copy.copy(self)
+        object.__setattr__(threat, "eps", eps)
+        return threat
 
     def for_each(self, x: Tensor) -> "Threat":
         """With one radius for each image."""
@@ -130,7 +144,7 @@ class Threat:
 
     def confine(self, point: Tensor, x: Tensor) -> Tensor:
         """Like `project`, but rounding cannot leave the result outside the ball."""
-        inner = self.with_eps(torch.as_tensor(self.eps, dtype=torch.float64) * (1 - 1e-9))
+        inner = self.with_eps((self.eps.double() if isinstance(self.eps, Tensor) else self.eps) * (1 - 1e-9))
         return torch.nextafter(inner.project(point.double(), x.double()).to(x.dtype), x)
 
     def sample(self, x: Tensor) -> Tensor:
@@ -146,7 +160,8 @@ class Threat:
         return delta.mul_(self._radius(x)).add_(x).clamp_(0, 1)
 
     def _radius(self, x: Tensor) -> Tensor:
-        return per_image(torch.as_tensor(self.eps, dtype=x.dtype, device=x.device), x)
+        # Filled on the device, since copying a number there would make the host wait.
+        return per_image(self.eps.to(x) if isinstance(self.eps, Tensor) else x.new_full((), self.eps), x)
 
 
 def per_image(values: Tensor, x: Tensor) -> Tensor:

@@ -36,6 +36,7 @@ def test_compiled_arub_is_exact_and_a_ramp_does_not_recompile(device, compilatio
         fast.threat = mr.Threat(eps)
         found, expected = fast(model, x, y), mr.objectives.ARUB(mr.Threat(eps), fast=False)(reference, x, y)
         assert "Precomputed" in found.grad_fn.name()
+        assert not fast._engine._compiled.has_failed
         assert found.item() == pytest.approx(expected.item(), rel=1e-9)
         assert relative_error(gradient_of(3 * found, model), gradient_of(3 * expected, reference)) < 1e-8
         for ours, theirs in zip(model.buffers(), reference.buffers(), strict=True):
@@ -79,7 +80,7 @@ model, data = Residual().double(), batch(dtype=torch.float64)
 reference, fast = copy.deepcopy(model), mr.objectives.Nominal()
 fast.prepare(10**12)
 loss = fast(model, *data)
-assert "Precomputed" not in loss.grad_fn.name()
+assert fast._engine._compiled.has_failed
 assert torch.allclose(loss, mr.objectives.Nominal(fast=False)(reference, *data))
 assert torch.allclose(model.stem[1].running_mean, reference.stem[1].running_mean)
 """
@@ -94,7 +95,7 @@ assert torch.allclose(model.stem[1].running_mean, reference.stem[1].running_mean
 @pytest.mark.parametrize("method", ["nominal", "fgsm", "pgd", "arub"])
 def test_a_compiled_half_precision_run_learns_on_a_gpu(method, phantoms, monkeypatch):
     monkeypatch.setattr("medrobust.engine.cost._LEAST_FLOPS_FOR_HALF", 0)
-    monkeypatch.setattr(Cost, "repays_compiling", lambda *_: True)
+    monkeypatch.setattr(Cost, "repays_compiling", lambda *_, **__: True)
     model = mr.train(phantoms, method, mr.Threat(4 / 255), epochs=12, batch_size=32, device="cuda")
     on_gpu, on_cpu = (attack_only(model, phantoms, "2/255,4/255", device=device).summary for device in ("cuda", "cpu"))
     assert on_gpu.value[0] > 0.7

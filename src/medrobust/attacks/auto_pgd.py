@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from medrobust.attacks.goals import Goal, overtaking
-from medrobust.attacks.searching import Attempt, Hunt, room_for
+from medrobust.attacks.searching import Attempt, Hunt, copy_rows, room_for
 from medrobust.engine import Frozen
 from medrobust.errors import require_positive
 from medrobust.models.margin import class_scores, nearest_rivals
@@ -95,11 +95,13 @@ class AutoPGD:
             before, point, previous = point, ahead, margin
             margin, gradient = hunt.descent(net, point)
             better = hunt.note(point, margin)
-            best_gradient[better], gains = gradient[better], gains + (margin < previous)
+            copy_rows(better, gradient, best_gradient)
+            gains = gains + (margin < previous)
             if step in checkpoints:
                 was_halved = (gains < 0.75 * (step - since)) | (~was_halved & (hunt.least >= checked))
                 stride = torch.where(was_halved, stride / 2, stride)
-                point[was_halved], gradient[was_halved] = hunt.best[was_halved], best_gradient[was_halved]
+                copy_rows(was_halved, hunt.best, point)
+                copy_rows(was_halved, best_gradient, gradient)
                 checked, gains, since = hunt.least.clone(), torch.zeros_like(gains), step
             if step == round(0.8 * self.steps):
                 late = hunt.least.clone()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from medrobust.attacks.goals import Goal
-from medrobust.attacks.searching import Attempt, Hunt
+from medrobust.attacks.searching import Attempt, Hunt, copy_rows
 from medrobust.engine import Frozen
 from medrobust.errors import require_positive
 from medrobust.threat import Threat
@@ -59,7 +59,7 @@ class Descent:
         if not keep_last.all():
             met = (~keep_last).nonzero().squeeze(1)
             keep_last[met] = hunt.goal.select(met).margin(net(point[met])) < hunt.least[met]
-        hunt.best[keep_last] = point[keep_last]
+        copy_rows(keep_last, point, hunt.best)
         return hunt.attempt()
 
     def _advance(self, step: int, point: Tensor, gradient: Tensor, x: Tensor, threat: Threat) -> Tensor:

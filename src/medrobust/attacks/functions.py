@@ -156,6 +156,7 @@ def universal(
     """One perturbation, with a batch of one. Score `(others + it).clamp(0, 1)` on other images than `x`."""
     require_positive(number_of_steps=steps, batch_size=batch_size, number_of_images=len(x))
     with _prepared(model, x, y, target, fast, 2 * steps * batch_size / len(x)) as (victim, x, goal):
+        threat.require_fits(x[:1])
         return Backoff()(lambda: fit_universal(victim.fast, x, goal, threat, steps, fitting(batch_size)))
 
 
@@ -173,6 +174,7 @@ def _perturb(
     if isinstance(x, Tensor) and not len(x):
         return x.clone()
     with _prepared(model, x, y, target, fast, attack.passes) as (victim, x, goal):
+        threat.require_fits(x)
         run = partial(run_in_batches, attack, victim, x, goal, threat, stop_early=stop_early)
         outcome = Backoff()(lambda: run(fitting(len(x))))
     if stalled := int(outcome.stalled.sum()):

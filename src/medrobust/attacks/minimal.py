@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from medrobust.attacks.goals import Goal, odds, overtaking
+from medrobust.attacks.searching import copy_rows
 from medrobust.engine import Frozen
 from medrobust.errors import require_positive
 from medrobust.models.margin import class_scores, nearest_rivals
@@ -36,8 +37,9 @@ class _Smallest:
 
     def note(self, points: Tensor, margin: Tensor) -> None:
         size = self._ball.size(points - self._x)
-        rows = ((margin <= 0) & (size < self.size)).nonzero().squeeze(1)
-        self.points[rows], self.size[rows] = points[rows], size[rows]
+        better = (margin <= 0) & (size < self.size)
+        copy_rows(better, points, self.points)
+        self.size = torch.where(better, size, self.size)
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ def _walk(
         else:
             radius = (radius + change.clamp(-0.3 * radius, radius)).minimum(widest).minimum(1.02 * smallest.size)
         ball = unit.with_eps(radius)
-        mover = Threat(radius.minimum(radius.sqrt()), "l2") if gait.is_spread else ball
+        mover = Threat(0, "l2").with_eps(radius.minimum(radius.sqrt())) if gait.is_spread else ball
         momentum = momentum.mul_(gait.inertia).add_(gradient / per_image(slope.clamp_min(1e-30), x))
         point = ball.project(mover.step(point, momentum, 1.0 if step == 0 else 0.02 + gait.stride * ease), x)
     return point

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from medrobust.attacks.goals import Goal
 from medrobust.engine import Frozen
-from medrobust.threat import Threat
+from medrobust.threat import Threat, per_image
 
 
 class Attempt(NamedTuple):
@@ -50,13 +50,13 @@ class Hunt:
     def note(self, points: Tensor, margin: Tensor) -> Tensor:
         """Returns where these are the best so far."""
         better = margin < self.least
-        rows = better.nonzero().squeeze(1)
-        self.best[rows], self.least[rows] = points[rows], margin[rows]
+        copy_rows(better, points, self.best)
+        self.least = torch.where(better, margin, self.least)
         return better
 
     def descent(self, net: Frozen, points: Tensor) -> tuple[Tensor, Tensor]:
         margin, gradient = self.goal.descent(net, points)
-        if self.stalled.any():
+        if gradient.is_cuda or self.stalled.any():  # on a GPU, asking would cost more than doing
             self.stalled &= ~is_usable(gradient)
         return margin, gradient.nan_to_num_(0, 0, 0)
 
@@ -67,10 +67,10 @@ class Hunt:
 
     def keep(self, wanted: Tensor, *tensors: Tensor) -> list[Tensor]:
         """Go on with these images alone. Returns their rows of `tensors`."""
-        if wanted.all():
-            return list(tensors)
-        self._store(~wanted)
         rows = wanted.nonzero().squeeze(1)
+        if len(rows) == len(self):
+            return list(tensors)
+        self._store((~wanted).nonzero().squeeze(1))
         self.goal, self.threat = self.goal.select(rows), self.threat.with_eps(torch.as_tensor(self.threat.eps)[rows])
         for name in ("x", "clean", "best", "least", "stalled", "unfinished", "_rows"):
             setattr(self, name, getattr(self, name)[rows])
@@ -86,8 +86,18 @@ class Hunt:
         stalled[rows], unfinished[rows] = self.stalled[which], self.unfinished[which]
 
 
+def copy_rows(wanted: Tensor, source: Tensor, target: Tensor) -> None:
+    """`target[wanted] = source[wanted]`. On a GPU, finding those rows would make the host wait."""
+    if target.is_cuda:
+        torch.where(per_image(wanted, target), source, target, out=target)
+    else:
+        rows = wanted.nonzero().squeeze(1)
+        target[rows] = source[rows]
+
+
 def is_usable(gradient: Tensor) -> Tensor:
-    size = gradient.flatten(1).abs().amax(1)
+    flat = gradient.flatten(1)
+    size = flat.amax(1).maximum(-flat.amin(1))
     return size.isfinite() & (size > 0)
 
 

@@ -2,62 +2,60 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from medrobust.devices import autotuned
+from medrobust.engine.pooling import GPU_DECOMPOSITIONS
+from medrobust.engine.replaying import Flat
 from medrobust.engine.tracing import recording
 
-Flat = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 log = logging.getLogger(__name__)
 
 
 class Compiled:
-    """`function` for inputs of one shape, compiled at its first call and, on a GPU, replayed as a CUDA graph."""
+    """A function of inputs of one shape, compiled at its first call. Where it cannot be, it runs as it is."""
 
     def __init__(self) -> None:
         self._graph: Flat | None = None
-        self._failed = False
+        self.has_failed = False
 
-    def __call__(
-        self, function: Flat, inputs: Sequence[Tensor], model: nn.Module, x: Tensor
-    ) -> Sequence[Tensor] | None:
-        """The outputs, or None if the function cannot be compiled here, as when there is no compiler."""
-        if self._failed:
-            return None
+    def __call__(self, function: Flat, model: nn.Module, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """`inputs` begins with the images."""
         if self._graph is not None:
             return self._run(self._graph, inputs)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                graph = _compile(function, inputs, model, x)
-                outputs = self._run(graph, inputs)
-        except Exception as error:  # any real fault shows again, with its own traceback, in the uncompiled run
-            log.info("Running uncompiled: %s", error)
-            self._failed = True
-            return None
-        self._graph = graph
-        return outputs
+        if not self.has_failed:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    graph = _compile(function, inputs, model)
+                    outputs = self._run(graph, inputs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # any real fault shows again, with its own traceback, in the uncompiled run
+                log.info("Running uncompiled: %s", error)
+                self.has_failed = True
+            else:
+                self._graph = graph
+                return outputs
+        return function(inputs)
 
     @staticmethod
     def _run(graph: Flat, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-            outputs = graph([tensor.detach() for tensor in inputs])
-        # The next replay of a CUDA graph overwrites its outputs.
-        return [output.clone() for output in outputs] if inputs[0].is_cuda else outputs
+        with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False), autotuned():
+            return graph([tensor.detach() for tensor in inputs])
 
 
-def _compile(function: Flat, inputs: Sequence[Tensor], model: nn.Module, x: Tensor) -> Flat:
+def _compile(function: Flat, inputs: Sequence[Tensor], model: nn.Module) -> Flat:
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    x = inputs[0]
     # Fake tensors: tracing must not move batch-norm statistics, and must fail on a data-dependent branch.
     with recording(model, x):
-        graph = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(
-            [tensor.detach() for tensor in inputs]
-        )
-    graph.graph.set_codegen(
-        torch.fx.graph.CodeGen()
-    )  # plain arguments, with no packing code for the compiler to trip on
+        trace = make_fx(function, GPU_DECOMPOSITIONS if x.is_cuda else None, "fake", _allow_non_fake_inputs=True)
+        graph = trace([tensor.detach() for tensor in inputs])
+    graph.graph.set_codegen(torch.fx.graph.CodeGen())  # plain arguments, with no packing code to trip the compiler
     graph.recompile()
-    compiled = torch.compile(graph, fullgraph=True, dynamic=False, mode="reduce-overhead" if x.is_cuda else None)
+    compiled = torch.compile(graph, fullgraph=True, dynamic=False)
     return lambda tensors: compiled(*tensors)

@@ -22,6 +22,7 @@ _EXPORT_SECONDS_PER_LAYER = 0.007
 _POINTWISE_SAVED = 1.0  # as a multiple of the layers' own time
 _COMPILE_SECONDS_PER_LAYER_PASS = 0.2
 _LEAST_FLOPS_FOR_HALF = 2e8
+_LEAST_CALLS_FOR_REPLAY = 20
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,9 @@ class Cost:
         share = _POINTWISE_SAVED if pointwise else _SHARE_SAVED_BY_COMPILING.get(self.device.type, 0)
         saved = self._seconds(passes) * share
         return saved > 15 + _COMPILE_SECONDS_PER_LAYER_PASS * self.layers * passes_per_call
+
+    def repays_replaying(self, calls: float) -> bool:
+        return self.device.type == "cuda" and calls >= _LEAST_CALLS_FOR_REPLAY
 
     def _seconds(self, passes: float) -> float:
         rate = _FLOPS_PER_GPU if self.device.type == "cuda" else _FLOPS_PER_CPU_THREAD * torch.get_num_threads()

@@ -14,8 +14,9 @@ from medrobust.devices import full_precision
 from medrobust.engine.compiling import Compiled
 from medrobust.engine.cost import Cost
 from medrobust.engine.folded import FoldedGraph
+from medrobust.engine.replaying import Flat, GraphPool, Replay
 from medrobust.engine.rewrites import Network, rewritten
-from medrobust.engine.tracing import signature
+from medrobust.engine.tracing import is_traceable, signature, state
 from medrobust.models.modes import evaluating
 
 Score = Callable[[Tensor, Tensor], Tensor]
@@ -94,6 +95,8 @@ class _Plan:
         self.passes = 0.0
         self.graph: FoldedGraph | None = None
         self.compiled: dict[Score, Compiled] | None = None
+        self.replays: dict[Hashable, Replay] | None = None
+        self._folding = Replay()  # with memory of its own, since its outputs have to last
         self._tried_folding = False
 
     def upgrade(self, model: nn.Module, x: Tensor, passes: float) -> None:
@@ -105,31 +108,60 @@ class _Plan:
                 log.info("Running unfolded: %s", error)
         if self.graph and self.compiled is None and self.cost.repays_compiling(passes, 2):
             self.compiled = defaultdict(Compiled)
+        if self.replays is None and self.cost.repays_replaying(passes / 2) and is_traceable(model):
+            self.replays = defaultdict(partial(Replay, GraphPool()))
+
+    def state(self, model: nn.Module) -> list[Tensor]:
+        """The tensors that a pass reads: the folded weights, or the model's own."""
+        graph, live = self.graph, list(state(model).values())
+        if graph is None:
+            return live
+        if self.replays is None or not live:
+            return graph.weights(model, self.half)
+        return list(self._folding(lambda _: graph.weights(model, self.half), [], live, model))
 
 
 class _Fast:
     def __init__(self, model: nn.Module, plan: _Plan) -> None:
         self._model = model
         self._plan = plan
-        self._weights = plan.graph.weights(model, plan.half) if plan.graph else []
+        self._state = plan.state(model)
         self.is_exact = plan.half is None and plan.cost.device.type == "cpu"  # a GPU may use TF32
 
     def __call__(self, x: Tensor) -> Tensor:
-        with torch.no_grad():
-            return self._network(self._weights)(x)
+        def flat(inputs: Sequence[Tensor]) -> list[Tensor]:
+            x, *weights = inputs
+            with torch.no_grad():
+                return [self._network(weights)(x)]
+
+        return self._run(flat, None, [x])[0]
 
     def gradient(self, score: Score, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         def flat(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
             x, y, *weights = inputs
             return _gradient(self._network(weights), score, x, y, self._plan.half)
 
-        size, count = self._plan.batch_size, len(x)
-        if self._plan.compiled is not None and size * (0.5 if x.is_cuda else 0.85) <= count <= size:
-            rows = torch.arange(size, device=x.device) % count  # repeats fill the one compiled shape
-            batch = [x.contiguous(), y] if count == size else [x[rows].contiguous(), y[rows]]
-            if outputs := self._plan.compiled[score](flat, [*batch, *self._weights], self._model, x):
-                return outputs[0][:count], outputs[1][:count]
-        return flat([x, y, *self._weights])
+        scores, gradient = self._run(flat, score, [x, y])
+        return scores, gradient
+
+    def _run(self, flat: Flat, score: Score | None, batch: list[Tensor]) -> Sequence[Tensor]:
+        """Compiled kernels and CUDA graphs each serve one shape, so repeats fill the batch up to one that they have."""
+        plan, count, is_cuda = self._plan, len(batch[0]), batch[0].is_cuda
+        compiles = score is not None and plan.compiled is not None
+        compiles = compiles and plan.batch_size * (0.5 if is_cuda else 0.85) <= count <= plan.batch_size
+        if not count or not (compiles or plan.replays is not None):
+            return flat([*batch, *self._state])
+        size = plan.batch_size if compiles else _rounded_up(count, plan.batch_size)
+        if count < size:
+            rows = torch.arange(size, device=batch[0].device) % count
+            batch = [tensor[rows] for tensor in batch]
+        batch = [tensor.contiguous() for tensor in batch]
+        if compiles and score is not None and plan.compiled is not None:
+            flat = partial(plan.compiled[score], flat, self._model)
+        if plan.replays is None:
+            return [output[:count] for output in flat([*batch, *self._state])]
+        replay = plan.replays[score, compiles, *((tensor.shape, tensor.dtype) for tensor in batch)]
+        return [output[:count].clone() for output in replay(flat, batch, self._state, self._model)]
 
     def _network(self, weights: list[Tensor]) -> Network:
         return rewritten(partial(self._plan.graph, weights) if self._plan.graph else self._model, self._plan.half)
@@ -145,3 +177,10 @@ def _gradient(network: Network, score: Score, x: Tensor, y: Tensor, half: torch.
         (gradient,) = torch.autograd.grad(scores.sum() * gain, x, materialize_grads=True)
     gradient = gradient.contiguous()
     return scores.detach(), gradient if gain == 1 else gradient / gain
+
+
+def _rounded_up(count: int, usual: int) -> int:
+    """To the usual batch size or one of 8, 12, 16, 24, 32, 48 and so on."""
+    step = 2 ** max(2, (count - 1).bit_length() - 2)
+    size = max(8, -(-count // step) * step)
+    return min(size, usual) if count <= usual else size

@@ -1,6 +1,8 @@
 """A fast version of a loss function, which still returns an ordinary autograd loss."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +11,9 @@ from torch.autograd.function import once_differentiable
 
 from medrobust.engine.compiling import Compiled
 from medrobust.engine.cost import Cost
+from medrobust.engine.replaying import Replay
 from medrobust.engine.rewrites import rewriting, rewritten
-from medrobust.engine.tracing import signature, state
+from medrobust.engine.tracing import is_traceable, signature, state
 
 Loss = Callable[..., Tensor]
 """(network, x, any other tensors) -> a scalar."""
@@ -45,6 +48,7 @@ class FastLoss:
         batch = (x, *others)
         if (current := signature(model, x)) != self._signature:
             self._signature, self._cost, self._compiled = current, Cost.measure(model, x), Compiled()
+            self._replays: dict[bool, Replay] = defaultdict(Replay)
             self._steps, self._shapes = 0, [tensor.shape for tensor in batch]
         self._steps += 1
         half = self._cost.half(gradients_of_weights=True)
@@ -55,21 +59,25 @@ class FastLoss:
             with rewriting(x.device, half):
                 return loss(model, *batch)
 
-        if self._should_compile(batch) and (value := self._run_compiled(_Bound(run, model, owner), batch)) is not None:
-            return value
+        steps = self.planned_steps or self._steps
+        passes, is_pointwise = self.traits.passes, self.traits.is_pointwise
+        compiles = self._cost.repays_compiling(steps * passes, passes, pointwise=is_pointwise)
+        compiles = compiles and not self._compiled.has_failed
+        if (compiles or self._cost.repays_replaying(steps)) and self._is_fixed(batch) and is_traceable(model):
+            return self._run_flat(_Bound(run, model, owner), batch, compiles=compiles)
         return run(*batch)
 
-    def _should_compile(self, batch: Sequence[Tensor]) -> bool:
-        passes = (self.planned_steps or self._steps) * self.traits.passes
+    def _is_fixed(self, batch: Sequence[Tensor]) -> bool:
+        """Whether this step does the same work as the others."""
         return (
             self.traits.is_static
             and torch.is_grad_enabled()
             and not any(tensor.requires_grad for tensor in batch)
             and [tensor.shape for tensor in batch] == self._shapes
-            and self._cost.repays_compiling(passes, self.traits.passes, pointwise=self.traits.is_pointwise)
         )
 
-    def _run_compiled(self, loss: "_Bound", batch: Sequence[Tensor]) -> Tensor | None:
+    def _run_flat(self, loss: "_Bound", batch: Sequence[Tensor], *, compiles: bool) -> Tensor:
+        """The loss and its gradients as one function of plain tensors, which can be compiled and replayed."""
         live = state(loss)
         learned = [name for name, tensor in live.items() if tensor.requires_grad]
 
@@ -79,11 +87,10 @@ class FastLoss:
                 values |= {name: values[name].detach().requires_grad_() for name in learned}
                 value = torch.func.functional_call(loss, values, tuple(inputs[: len(batch)]))
                 wanted = [values[name] for name in learned]
-                return [value.detach(), *torch.autograd.grad(value, wanted)]
+                return [value.detach(), *torch.autograd.grad(value, wanted, allow_unused=True)]
 
-        outputs = self._compiled(flat, [*(t.contiguous() for t in batch), *live.values()], loss.model, batch[0])
-        if outputs is None:
-            return None
+        function = partial(self._compiled, flat, loss.model) if compiles else flat
+        outputs = self._replays[compiles](function, [t.contiguous() for t in batch], list(live.values()), loss.model)
         return _Precomputed.apply(outputs, *(live[name] for name in learned))  # type: ignore[no-any-return]
 
 
@@ -101,10 +108,13 @@ class _Precomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outputs: Sequence[Tensor], *parameters: Tensor) -> Tensor:
         value, *gradients = outputs
-        ctx.save_for_backward(*gradients)
+        ctx.is_used = [gradient is not None for gradient in gradients]
+        # Copies, since the next replay of a CUDA graph overwrites its outputs.
+        ctx.save_for_backward(*torch._foreach_mul([gradient for gradient in gradients if gradient is not None], 1))
         return value.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(gradient * upstream for gradient in ctx.saved_tensors)
+        scaled = iter(torch._foreach_mul(ctx.saved_tensors, upstream))
+        return None, *(next(scaled) if is_used else None for is_used in ctx.is_used)

@@ -39,12 +39,15 @@ def state(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
+def is_traceable(model: nn.Module) -> bool:
+    return not any(isinstance(m, _WRAPPERS) or any(vars(m)[hooks] for hooks in _HOOKS) for m in model.modules())
+
+
 @contextmanager
 def recording(model: nn.Module, x: Tensor) -> Iterator[None]:
     """Trace `model` inside this block. It raises if the graph cannot be trusted."""
-    for module in model.modules():
-        if isinstance(module, _WRAPPERS) or any(vars(module)[hooks] for hooks in _HOOKS):
-            raise UntraceableError(f"{type(module).__name__} has hooks or wraps another model")
+    if not is_traceable(model):
+        raise UntraceableError("the model has hooks or wraps another model")
     before = signature(model, x), _python_random_state()
     yield
     if (signature(model, x), _python_random_state()) != before:
