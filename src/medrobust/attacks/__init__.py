@@ -1,40 +1,19 @@
-"""Attacks: each finds a perturbation, and so can only ever show that a model is not robust."""
+"""Attacks, one to a file. Each finds a perturbation, and so can only ever show that a model is not robust."""
 
-from collections.abc import Callable
-
-from medrobust.attacks.auto_pgd import AutoPGD
-from medrobust.attacks.descent import Descent
-from medrobust.attacks.functions import (
-    apgd,
-    bim,
-    carlini_wagner,
-    fgsm,
-    jsma,
-    minimum_norm,
-    pgd,
-    square,
-    transfer,
-    universal,
-)
-from medrobust.attacks.minimal import JSMA, CarliniWagner, Minimiser, MinimumNorm
-from medrobust.attacks.random_search import Square
-from medrobust.attacks.searching import Search
-
-# Each takes the audit's number of PGD steps.
-ATTACKS: dict[str, Callable[[int], Search | Minimiser]] = {
-    "fgsm": lambda steps: Descent(steps=1),
-    "bim": lambda steps: Descent(steps),
-    "pgd": lambda steps: Descent(steps, random_start=True),
-    "minimum-norm": lambda steps: MinimumNorm(),
-    "apgd": lambda steps: AutoPGD(),
-    "square": lambda steps: Square(),
-    "cw": lambda steps: CarliniWagner(),
-    "jsma": lambda steps: JSMA(),
-}
+from medrobust.attacks.apgd import apgd
+from medrobust.attacks.base import ATTACKS, FixedEpsilonAttack, MinimumNormAttack, register_attack
+from medrobust.attacks.carlini_wagner import carlini_wagner
+from medrobust.attacks.fmn import minimum_norm
+from medrobust.attacks.jsma import jsma
+from medrobust.attacks.pgd import bim, fgsm, pgd
+from medrobust.attacks.square import square
+from medrobust.attacks.transfer import transfer
+from medrobust.attacks.universal import universal
 
 __all__ = [
     "ATTACKS",
-    "Descent",
+    "FixedEpsilonAttack",
+    "MinimumNormAttack",
     "apgd",
     "bim",
     "carlini_wagner",
@@ -42,6 +21,7 @@ __all__ = [
     "jsma",
     "minimum_norm",
     "pgd",
+    "register_attack",
     "square",
     "transfer",
     "universal",

@@ -1,16 +1,16 @@
-"""What the attacks within a ball share: their form, and the book-keeping of images that finish at different times."""
+"""The book-keeping of a search in which images finish at different times."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from medrobust.attacks.goals import Goal
+from medrobust.attacks.criteria import Criterion
 from medrobust.engine import Frozen
-from medrobust.threat import Threat, per_image
+from medrobust.threats import ThreatModel, per_image
 
 
-class Attempt(NamedTuple):
+class SearchResult(NamedTuple):
     """Where a search ended, before anyone has judged it."""
 
     points: Tensor
@@ -19,49 +19,48 @@ class Attempt(NamedTuple):
     stalled: Tensor
     """No gradient was usable, so the search says nothing about this image."""
     unfinished: Tensor
-    """The margin was still falling fast enough to reach zero."""
+    """The attack had not converged: the margin was still falling fast enough to reach zero."""
+
+    @classmethod
+    def unscored(cls, points: Tensor, stalled: Tensor) -> "SearchResult":
+        """Points that were found without the model under attack."""
+        unknown = points.new_full((len(points),), torch.inf)
+        return cls(points, -unknown, unknown, stalled, torch.zeros_like(stalled))
 
 
-class Search(Protocol):
-    @property
-    def passes(self) -> int:
-        """The usual cost for one image, in forward passes."""
-
-    def start(self, x: Tensor, threat: Threat) -> Tensor: ...
-
-    def search(self, net: Frozen, start: Tensor, x: Tensor, goal: Goal, threat: Threat, *, stop_early: bool) -> Attempt:
-        """`stop_early` leaves an image once the goal is met, or once it is far out of reach."""
-
-
-class Hunt:
+class AttackState:
     """The images still under attack, each with its best point so far."""
 
-    def __init__(self, x: Tensor, goal: Goal, threat: Threat, clean_margin: Tensor) -> None:
-        self.x, self.goal, self.threat, self.clean = x, goal, threat.for_each(x), clean_margin
-        self.best, self.least = x.clone(), torch.full_like(clean_margin, torch.inf)
+    def __init__(self, x: Tensor, criterion: Criterion, threat: ThreatModel, clean_margin: Tensor) -> None:
+        self.x, self.criterion, self.threat, self.clean = x, criterion, threat.for_each(x), clean_margin
+        self.best, self.least = threat.origin(x).clone(), torch.full_like(clean_margin, torch.inf)
         self.stalled = torch.ones(len(x), dtype=torch.bool, device=x.device)
         self.unfinished = ~self.stalled
         self._rows = torch.arange(len(x), device=x.device)
-        self._attempt = Attempt(x.clone(), clean_margin, self.least.clone(), self.stalled.clone(), ~self.stalled)
+        self._result = SearchResult(
+            self.best.clone(), clean_margin, self.least.clone(), self.stalled.clone(), ~self.stalled
+        )
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def note(self, points: Tensor, margin: Tensor) -> Tensor:
+    def record(self, points: Tensor, margin: Tensor) -> Tensor:
         """Returns where these are the best so far."""
         better = margin < self.least
         copy_rows(better, points, self.best)
         self.least = torch.where(better, margin, self.least)
         return better
 
-    def descent(self, net: Frozen, points: Tensor) -> tuple[Tensor, Tensor]:
-        margin, gradient = self.goal.descent(net, points)
+    def gradient(self, net: Frozen, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The margins at these points, and the finite direction in which they fall."""
+        margin, gradient = self.criterion.gradient(net, self.threat.apply(points, self.x))
+        gradient = self.threat.pull_back(gradient, points, self.x)
         if gradient.is_cuda or self.stalled.any():  # on a GPU, asking would cost more than doing
             self.stalled &= ~is_usable(gradient)
         return margin, gradient.nan_to_num_(0, 0, 0)
 
     def is_open(self, reach: float | None = None) -> Tensor:
-        """Not yet met and, with `reach`, no further off than that many times the fall achieved so far."""
+        """Still correct and, with `reach`, with a margin of at most that many times what the attack has removed."""
         is_open = self.least > 0
         return is_open if reach is None else is_open & (self.least <= reach * (self.clean - self.least))
 
@@ -71,17 +70,20 @@ class Hunt:
         if len(rows) == len(self):
             return list(tensors)
         self._store((~wanted).nonzero().squeeze(1))
-        self.goal, self.threat = self.goal.select(rows), self.threat.with_eps(torch.as_tensor(self.threat.eps)[rows])
+        self.criterion, self.threat = (
+            self.criterion.select(rows),
+            self.threat.with_eps(torch.as_tensor(self.threat.eps)[rows]),
+        )
         for name in ("x", "clean", "best", "least", "stalled", "unfinished", "_rows"):
             setattr(self, name, getattr(self, name)[rows])
         return [tensor[rows] for tensor in tensors]
 
-    def attempt(self) -> Attempt:
+    def result(self) -> SearchResult:
         self._store(slice(None))
-        return self._attempt
+        return self._result
 
     def _store(self, which: Tensor | slice) -> None:
-        rows, (points, _, least, stalled, unfinished) = self._rows[which], self._attempt
+        rows, (points, _, least, stalled, unfinished) = self._rows[which], self._result
         points[rows], least[rows] = self.best[which], self.least[which]
         stalled[rows], unfinished[rows] = self.stalled[which], self.unfinished[which]
 

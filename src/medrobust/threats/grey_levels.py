@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from medrobust.threat import Threat, per_image
+from medrobust.threats.base import per_image
+from medrobust.threats.lp import Threat
 
 _BISECTIONS = 12
 
@@ -23,7 +24,7 @@ def levels_of(x: Tensor) -> Tensor:
 def whole_levels(threat: Threat, levels: Tensor) -> Tensor:
     """The radius in grey levels. In the L∞ ball only its whole part is of use."""
     radius = torch.as_tensor(threat.eps, dtype=torch.float64, device=levels.device) * levels * (1 + 1e-9)
-    return radius.floor() if threat.is_box else radius
+    return radius.floor() if threat.norm == "linf" else radius
 
 
 def on_levels(points: Tensor, x: Tensor, threat: Threat, levels: Tensor) -> Tensor:
@@ -36,7 +37,9 @@ def on_levels(points: Tensor, x: Tensor, threat: Threat, levels: Tensor) -> Tens
 
     # A perturbation spread thinly over a round ball rounds to nothing, so find the largest multiple that fits.
     low = torch.zeros_like(radius)
-    high = torch.ones_like(low) if threat.is_box else 2 + 1 / change.flatten(1).abs().amax(1).clamp_min(1e-9) * 8
+    high = (
+        torch.ones_like(low) if threat.norm == "linf" else 2 + 1 / change.flatten(1).abs().amax(1).clamp_min(1e-9) * 8
+    )
     for step in range(_BISECTIONS):
         middle = high if step == 0 else (low + high) / 2
         fits = threat.size(rounded(middle) - clean) <= radius

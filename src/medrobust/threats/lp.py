@@ -1,61 +1,63 @@
-"""What the attacker may do. This is the only code that knows a norm."""
+"""The L∞, L2 and L1 balls."""
 
-import copy
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from medrobust.errors import InputError, require_choice
+from medrobust.threats.base import ThreatModel, parse_eps, per_image
 
 ORDERS = {"linf": math.inf, "l2": 2.0, "l1": 1.0}
 _DUAL_ORDERS = {"linf": 1.0, "l2": 2.0, "l1": math.inf}
 _SYMBOLS = {"linf": "L∞", "l2": "L2", "l1": "L1"}
+_CLAUSES = {
+    "linf": "every pixel may change by up to {} out of 255",
+    "l2": "the root of the summed squares of all pixels' changes may reach {}",
+    "l1": "the changes of all pixels may add up to {}",
+}
 
-
-def parse_eps(value: str | float) -> float:
-    """Read a perturbation size written as 0.004 or 1/255."""
-    try:
-        numerator, slash, denominator = value.partition("/") if isinstance(value, str) else (value, "", "")
-        eps = float(numerator) / (float(denominator) if slash else 1)
-    except (ValueError, TypeError, ArithmeticError):
-        raise InputError(f"Cannot read ε = {value!r}. Write it as 0.004 or 1/255.") from None
-    if not 0 <= eps < math.inf:
-        raise InputError(f"ε must be a finite number, zero or more, not {value}.")
-    return eps
+Patch = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
-class Threat:
-    """A ball of radius `eps` around each image, cut to the box [0, 1].
+class Threat(ThreatModel):
+    """An Lp ball of radius `eps` around each image, cut to the box [0, 1].
 
-    `eps` is a number, or a tensor that holds one radius or one for each image.
+    Args:
+        eps: The radius, where pixels run from 0 to 1. A number, or a tensor with one value or one for each image.
+        norm: "linf", "l2" or "l1".
+
+    Raises:
+        InputError: If the norm is unknown, or a radius is negative or not finite.
     """
 
-    eps: float | Tensor
+    eps: float | Tensor = 0.0
     norm: str = "linf"
 
     def __post_init__(self) -> None:
         require_choice("norm", self.norm, ORDERS)
         if not isinstance(self.eps, Tensor):
             object.__setattr__(self, "eps", parse_eps(self.eps))
-        elif self.eps.is_complex() or not ((self.eps >= 0) & self.eps.isfinite()).all():
-            raise InputError("Every ε in the tensor must be a finite number, zero or more.")
-
-    def require_fits(self, x: Tensor) -> None:
-        """Refuse radii that are not valid for these images. A tensor may have changed since it was first checked."""
-        self.__post_init__()
-        if isinstance(self.eps, Tensor) and (self.eps.numel() not in (1, len(x)) or self.eps.squeeze().dim() > 1):
-            raise InputError(f"Give one ε, or one for each of {len(x)} images, not the shape {tuple(self.eps.shape)}.")
+        self.require_valid()
 
     @property
     def symbol(self) -> str:
         return _SYMBOLS[self.norm]
 
     @property
-    def is_box(self) -> bool:
-        return self.norm == "linf"
+    def is_sparse(self) -> bool:
+        """Whether a steepest step moves only a few pixels."""
+        return self.norm == "l1"
+
+    def describe(self) -> str:
+        return _CLAUSES[self.norm].format(in_grey_levels(float(self.eps)))
+
+    def is_in(self, norm: str | None) -> bool:
+        """Whether this is the ball that some method needs. None stands for any ball."""
+        return norm in (None, self.norm)
 
     def require_plausible(self) -> None:
         """Refuse a radius that was given in grey levels by mistake."""
@@ -63,23 +65,21 @@ class Threat:
         if self.norm == "linf" and eps >= 1:
             raise InputError(f"ε = {eps:g} allows any image, since pixels run from 0 to 1. Did you mean {eps:g}/255?")
 
-    def with_eps(self, eps: float | Tensor) -> "Threat":
-        """The same ball with another radius. A tensor is not read here, since that would wait for the GPU."""
-        if not isinstance(eps, Tensor):
-            return replace(self, eps=eps)
-        threat = copy.copy(self)
-        object.__setattr__(threat, "eps", eps)
-        return threat
+    def origin(self, x: Tensor) -> Tensor:
+        return x
 
-    def for_each(self, x: Tensor) -> "Threat":
-        """With one radius for each image."""
-        return self.with_eps(self._radius(x).flatten().expand(len(x)))
+    def apply(self, point: Tensor, x: Tensor) -> Tensor:
+        return point
 
-    def select(self, rows: Tensor) -> "Threat":
-        """The threat to some images of a batch."""
-        if isinstance(self.eps, Tensor) and self.eps.numel() > 1:
-            return self.with_eps(self.eps.to(rows.device)[rows])
-        return self
+    def pull_back(self, gradient: Tensor, point: Tensor, x: Tensor) -> Tensor:
+        return gradient
+
+    def distance(self, point: Tensor, x: Tensor) -> Tensor:
+        return self.size(point - x)
+
+    def within_box(self) -> "Threat | None":
+        """What still constrains a point that lies within `eps` of the image in every pixel: this ball, or nothing."""
+        return None if self.norm == "linf" else self
 
     def size(self, delta: Tensor) -> Tensor:
         """Each perturbation's norm, (N,)."""
@@ -101,9 +101,9 @@ class Threat:
         flat = gradient.flatten(1)
         return (flat.sign() * torch.zeros_like(flat).scatter_(1, flat.abs().argmax(1, True), 1)).view(gradient.shape)
 
-    def step(self, point: Tensor, gradient: Tensor, share: float | Tensor) -> Tensor:
-        """Move `share` of the radius along the steepest ascent. The result still needs projecting."""
-        length = self._radius(point) * (per_image(share, point) if isinstance(share, Tensor) else share)
+    def step(self, point: Tensor, gradient: Tensor, rel_step_size: float | Tensor) -> Tensor:
+        share = per_image(rel_step_size, point) if isinstance(rel_step_size, Tensor) else rel_step_size
+        length = self.eps_like(point) * share
         if self.norm == "linf":
             return torch.addcmul(point, gradient.sign(), length)
         # These balls share one budget among the pixels, so none is spent pushing against the box.
@@ -118,8 +118,7 @@ class Threat:
         return point + gradient.sign() * torch.empty_like(moves).scatter_(1, order, moves).view(point.shape)
 
     def project(self, point: Tensor, x: Tensor) -> Tensor:
-        """Bring `point` into the ball around `x` and into the box, up to rounding."""
-        radius = self._radius(x)
+        radius = self.eps_like(x)
         if self.norm == "linf":
             return (point - x).clamp_(-radius, radius).add_(x).clamp_(0, 1)
         # Shrinking towards x cannot leave the box, so the box comes first.
@@ -136,16 +135,11 @@ class Threat:
 
     def fill(self, point: Tensor, x: Tensor, pattern: Tensor) -> Tensor:
         """Add as much of `pattern` as the ball has room for. `point` must equal `x` wherever that is not zero."""
-        room = self._radius(x)
-        if not self.is_box:
+        room = self.eps_like(x)
+        if self.norm != "linf":
             order, used = ORDERS[self.norm], per_image(self.size(point - x), x)
             room = (room**order - used**order).clamp_min(0) ** (1 / order) / per_image(self.size(pattern), x)
         return torch.addcmul(point, pattern, room).clamp_(0, 1)
-
-    def confine(self, point: Tensor, x: Tensor) -> Tensor:
-        """Like `project`, but rounding cannot leave the result outside the ball."""
-        inner = self.with_eps((self.eps.double() if isinstance(self.eps, Tensor) else self.eps) * (1 - 1e-9))
-        return torch.nextafter(inner.project(point.double(), x.double()).to(x.dtype), x)
 
     def sample(self, x: Tensor) -> Tensor:
         """A uniform draw from the ball around each image, clipped to the box."""
@@ -157,15 +151,23 @@ class Threat:
                 direction = direction.sign() * torch.empty_like(x).exponential_()
             length = torch.rand(len(x), device=x.device, dtype=x.dtype) ** (1 / x[0].numel())
             delta = direction * per_image(length / self.size(direction), x)
-        return delta.mul_(self._radius(x)).add_(x).clamp_(0, 1)
+        return delta.mul_(self.eps_like(x)).add_(x).clamp_(0, 1)
 
-    def _radius(self, x: Tensor) -> Tensor:
-        # Filled on the device, since copying a number there would make the host wait.
-        return per_image(self.eps.to(x) if isinstance(self.eps, Tensor) else x.new_full((), self.eps), x)
+    def redraw(self, point: Tensor, x: Tensor, patch: Patch, signs: Tensor, other: Callable[[], Patch]) -> Tensor:
+        """Push one patch of `point` as far as the ball allows, in the direction of `signs`. It overwrites `point`."""
+        if self.norm == "linf":
+            is_same = (self.fill(x[patch], x[patch], signs) == point[patch]).flatten(1).all(1)  # would waste a query
+            point[patch] = self.fill(x[patch], x[patch], torch.where(per_image(is_same, x), -signs, signs))
+            return point
+        # A round ball has one budget for all pixels, so another patch gives up its part.
+        pattern, donor = torch.zeros_like(x), other()
+        pattern[patch], point[patch], point[donor] = signs, x[patch], x[donor]
+        return self.fill(point, x, pattern)
 
 
-def per_image(values: Tensor, x: Tensor) -> Tensor:
-    return values.reshape(-1, *[1] * (x.dim() - 1))
+def in_grey_levels(eps: float) -> str:
+    levels = f"{255 * eps:.3g}"
+    return "1 grey level" if levels == "1" else f"{levels} grey levels"
 
 
 def _unit(gradient: Tensor) -> Tensor:

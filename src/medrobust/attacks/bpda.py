@@ -1,14 +1,13 @@
-"""Views of a model that give an attack a gradient where the model hides its own. None of them gives a verdict."""
+"""Backward pass differentiable approximation (BPDA), against gradient masking. It never gives a verdict."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from medrobust.engine import Exact, Frozen, Score
+from medrobust.engine import Exact, Score
 from medrobust.models.operators import operator_name
 
 _STEPS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "floor_divide", "floordiv"}
@@ -21,8 +20,8 @@ _LEAK = 1e-4
 _LARGEST_GRADIENT = 1e8
 
 
-class Unmasked:
-    """The same function, with another gradient (Athalye et al., 2018).
+class BPDA:
+    """BPDA (Athalye et al., 2018, arXiv:1802.00420): the same function, with straight-through gradients.
 
     Rounding, integer casts, thresholds, `detach` and `no_grad` pass the gradient straight through. Saturated
     functions pass a little. A gradient that is not finite is stopped where it arises, and spoils no other path.
@@ -31,7 +30,7 @@ class Unmasked:
     is_exact = True
 
     def __init__(self, model: nn.Module) -> None:
-        self._module = _Unmasking(model)
+        self._module = _Wrapped(model)
         self._exact = Exact(self._module)
 
     @property
@@ -51,37 +50,17 @@ class Unmasked:
             return score(self(x), y), torch.zeros_like(x)
 
 
-@dataclass(frozen=True)
-class Averaged:
-    """The mean over several runs, each with noise of size `spread`. It sees through randomness and fine ripples."""
-
-    net: Frozen
-    draws: int
-    spread: float = 0.0
-    is_exact: bool = True
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.net(x)
-
-    def gradient(self, score: Score, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        scores, total = torch.zeros(len(x), dtype=x.dtype, device=x.device), torch.zeros_like(x)
-        for _ in range(self.draws):
-            value, gradient = self.net.gradient(score, (x + self.spread * torch.randn_like(x)).clamp_(0, 1), y)
-            scores, total = scores + value / self.draws, total.add_(gradient.nan_to_num_(0, 0, 0))
-        return score(self.net(x), y) if self.spread else scores, total / self.draws
-
-
-class _Unmasking(nn.Module):
+class _Wrapped(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model, self.masks = model, set[str]()
 
     def forward(self, x: Tensor) -> Tensor:
-        with _PassingThrough(self.masks):
+        with _StraightThrough(self.masks):
             return self.model(x.clone())  # type: ignore[no-any-return]
 
 
-class _PassingThrough(TorchFunctionMode):
+class _StraightThrough(TorchFunctionMode):
     def __init__(self, masks: set[str]) -> None:
         super().__init__()
         self._masks = masks

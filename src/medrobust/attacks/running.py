@@ -1,0 +1,66 @@
+"""What the public attack functions share: checking their input, and preparing the model."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from medrobust.attacks.base import Attack, ModelViews
+from medrobust.attacks.criteria import Criterion, targeted, untargeted
+from medrobust.engine import Exact, Freezer
+from medrobust.errors import InputError
+from medrobust.memory import Backoff, fitting
+from medrobust.models.checks import require_images, require_labels
+from medrobust.models.outputs import read_outputs
+from medrobust.threats import ThreatModel
+
+Target = Tensor | int | None
+
+_freezers: WeakKeyDictionary[nn.Module, Freezer] = WeakKeyDictionary()
+
+
+def attack_images(
+    attack: Attack,
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    threat: ThreatModel,
+    *,
+    target: Target,
+    fast: bool,
+    stop_early: bool = True,
+) -> Tensor:
+    """The attacked images, in smaller batches if memory runs out."""
+    if isinstance(x, Tensor) and not len(x):
+        return x.clone()
+    attack.require_applies(type(attack).__name__, threat)
+    with prepared(model, x, y, target=target, fast=fast, passes=attack.passes) as (views, x, criterion):
+        threat.require_valid(x)
+        result = Backoff()(
+            lambda: attack.run_in_batches(views, x, criterion, threat, fitting(len(x)), stop_early=stop_early)
+        )
+    if stalled := int(result.stalled.sum()):
+        message = f"The gradient is zero or not finite on {stalled} of {len(x)} images, so they were not attacked."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return threat.apply(result.points, x)
+
+
+@contextmanager
+def prepared(
+    model: nn.Module, x: Tensor, y: Tensor, *, target: Target, fast: bool, passes: float
+) -> Iterator[tuple[ModelViews, Tensor, Criterion]]:
+    require_images(x)
+    with torch.inference_mode(False), torch.no_grad():
+        x = x.clone(memory_format=torch.contiguous_format)
+        classes = require_labels(y, len(x)) if target is None else torch.as_tensor(target).reshape(-1)
+        classes = require_labels(classes.expand(len(x)) if len(classes) == 1 else classes, len(x))
+        scored = read_outputs(model, x[:2])
+        if int(classes.max()) >= scored.classes:
+            raise InputError(f"The model scores {scored.classes} classes, but there is a class {int(classes.max())}.")
+        freezer = _freezers.setdefault(model, Freezer()) if fast else Freezer(fast=False)
+        criterion = (untargeted if target is None else targeted)(classes.to(x.device, copy=True))
+        with freezer.freeze(scored.logits, x, passes) as frozen:
+            yield ModelViews(Exact(scored.judge), frozen, Exact(scored.logits)), x, criterion
