@@ -1,12 +1,13 @@
-"""Writing files so that a killed run never leaves half of one, and two runs never write to one folder."""
+"""Writing files safely: never half of one, never two runs in one folder, and never over a file of the user's."""
 
 import io
 import json
 import os
 import pickle
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,49 @@ from filelock import FileLock, Timeout
 from medrobust.errors import InputError
 from medrobust.ranks import on_first
 
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, EOFError, zipfile.BadZipFile)
+
+
+def is_own(path: Path, recognise: Callable[[Path], object]) -> bool:
+    """Whether medrobust wrote this file, going by its content. `recognise` may fail on a file of another format."""
+    with suppress(*_UNREADABLE):
+        return path.is_file() and bool(recognise(path))
+    return False
+
+
+def require_own(path: Path, recognise: Callable[[Path], object]) -> None:
+    """Refuse if something that medrobust did not write is in the place of one of its files."""
+    require_folder(path.parent)
+    if os.path.lexists(path) and not is_own(path, recognise):
+        raise InputError(
+            f"{path} is in the way: medrobust writes a file of that name, and this one is not its own, or is damaged. "
+            "Choose another folder for --out, or move the file."
+        )
+
+
+def require_folder(path: Path) -> None:
+    """Refuse if a file is in the way of this folder, which need not exist yet."""
+    for place in (path, *path.parents):
+        if os.path.lexists(place) and not place.is_dir():
+            raise InputError(f"{place} is a file, not a folder. Choose another folder for --out, or move the file.")
+
+
+def scratch_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+
+
+def remove_scratch(folder: Path, names: Iterable[str]) -> None:
+    """What a killed run left of the files with these names or patterns. The folder must be locked."""
+    for name in names:
+        for scratch in folder.glob(f".{name}.{'[0-9a-f]' * 8}.part"):
+            scratch.unlink()
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+    scratch = scratch_path(path)
     try:
         yield scratch
         scratch.replace(path)
@@ -74,16 +112,13 @@ def locked(folder: Path | None, wait: float = 0) -> Iterator[None]:
 
     @on_first
     def enter(folder: Path) -> None:
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file, not a folder.")
+        require_own(folder / ".lock", lambda path: path.stat().st_size == 0)  # some versions of filelock empty it
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder.resolve() / ".lock", is_singleton=True)
         try:
             stack.enter_context(lock.acquire(wait))
         except Timeout:
             raise InputError(f"{folder} is in use by another run. Wait for that, or choose another folder.") from None
-        for scratch in folder.glob(f".*.{'[0-9a-f]' * 8}.part") if lock.lock_counter == 1 else ():
-            scratch.unlink()  # left by a run that was killed
 
     with ExitStack() as stack:
         if folder:

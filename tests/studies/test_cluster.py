@@ -54,3 +54,10 @@ def test_a_worker_killed_in_the_middle_loses_nothing(phantoms, tmp_path, monkeyp
     assert not was_finished.result()
     assert result.passed and result.run["device"].startswith("Ray workers on CPU")
     assert stored(tmp_path / "ray") == stored(tmp_path / "alone")
+
+
+def test_a_gpu_worker_is_never_reused():
+    from medrobust.studies.cluster import _as_task
+
+    # Ray takes max_calls only where the task is defined, and has no public way to read it back.
+    assert _as_task(lambda: None, "cuda")._max_calls == 1

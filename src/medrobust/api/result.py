@@ -14,7 +14,8 @@ class Result(Results):
     def save(self, folder: str | Path) -> Path:
         """Write report.html, results.csv, images.csv and run.json. Returns the report's path.
 
-        Other results in the folder are moved to `earlier/` in it.
+        Other results in `folder` are moved to `earlier/` in it. If a file that medrobust did not write has the name of
+        a result, this raises InputError and writes nothing.
         """
         return save_results(self, Path(folder))
 

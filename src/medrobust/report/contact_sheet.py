@@ -6,17 +6,19 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from medrobust.data.dataset import Dataset
-from medrobust.files import replacing
+from medrobust.files import replacing, require_own
 
 _TILE, _GAP, _CAPTION, _COLUMNS, _MOST_CLASSES = 128, 4, 24, 8, 40
+_WIDTH = _GAP + _COLUMNS * (_TILE + _GAP)
 
 
 def write_contact_sheet(data: Dataset, path: Path) -> None:
     """Each class shows images from its darkest to its brightest, since a misreading stands out at the ends."""
+    require_own(path, _is_contact_sheet)
     classes = [name for name in data.classes if data.rows.label.eq(name).any()][:_MOST_CLASSES]
     lines = 2 if len(classes) <= 3 and data.rows.label.value_counts().max() > _COLUMNS else 1
     band = _CAPTION + lines * (_TILE + _GAP)
-    sheet = Image.new("RGB", (_GAP + _COLUMNS * (_TILE + _GAP), len(classes) * band), "white")
+    sheet = Image.new("RGB", (_WIDTH, len(classes) * band), "white")
     pen, font, random = ImageDraw.Draw(sheet), ImageFont.load_default(15), np.random.default_rng(0)
     for number, name in enumerate(classes):
         members = np.flatnonzero(data.rows.label == name)
@@ -33,3 +35,13 @@ def write_contact_sheet(data: Dataset, path: Path) -> None:
             sheet.paste(tile.resize((_TILE, _TILE), resampling), corner)
     with replacing(path) as scratch:
         sheet.save(scratch, "PNG")
+
+
+def _is_contact_sheet(path: Path) -> bool:
+    """By its layout: the size, and the white gaps beside and below the last line of tiles."""
+    with Image.open(path) as sheet:
+        bands = [_CAPTION + lines * (_TILE + _GAP) for lines in (1, 2)]
+        if sheet.mode != "RGB" or sheet.width != _WIDTH or all(sheet.height % band for band in bands):
+            return False
+        line = np.asarray(sheet)[-(_TILE + _GAP) :]
+    return bool((line[_TILE:] == 255).all() and (line[:, np.arange(_WIDTH) % (_TILE + _GAP) < _GAP] == 255).all())

@@ -1,5 +1,7 @@
-"""The folder of an audit or a study. Finished results there are never overwritten."""
+"""The folder of an audit or a study. Finished results are never overwritten, and other files never touched."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -12,18 +14,42 @@ from PIL import Image
 from medrobust.errors import InputError
 from medrobust.evaluation.provenance import FORMAT_VERSION
 from medrobust.evaluation.results import TABLES, Results
-from medrobust.files import locked, read_json, replacing, write_json, write_text
+from medrobust.files import (
+    locked,
+    read_json,
+    remove_scratch,
+    replacing,
+    require_folder,
+    require_own,
+    write_json,
+    write_text,
+)
 from medrobust.ranks import on_first
 from medrobust.report.tables import csv_text
 from medrobust.runs.call import differences
 
 _RUN, _REPORT, _IMAGES = "run.json", "report.html", "adversarial"
 _TABLE_FILES = {name: f"{'results' if name == 'summary' else name}.csv" for name in TABLES}
+_PICTURES = "attacked-*.png"
+# How each table begins, which tells it from a file of the user's that has the same name.
+_HEADERS = {
+    "results.csv": "model,repeat,test,eps,metric,value,ci_low,ci_high",
+    "images.csv": "model,repeat,image,label,eps,verdict,by",
+    "training.csv": "model,repeat,epoch,eps,loss,val_loss,val_accuracy,collapsed",
+    "smoothing.csv": "image,label,prediction,radius,confidence,sigma,model,repeat",
+    "distances.csv": "model,repeat,image,label,distance",
+    "subgroups.csv": "model,repeat,test,eps,metric,value,ci_low,ci_high,column,subgroup,images",
+    "comparisons.csv": "model,against,test,eps,metric,difference,ci_low,ci_high",
+    "adversarial.csv": "model,repeat,image,label,eps,answer,file",
+}
+_REPORT_MARK = re.compile(rb"<title>Robustness report: .*<dt>Run</dt>\s*<dd>medrobust ", re.DOTALL)
 
 
 @contextmanager
 def claimed(folder: Path | None, call: dict[str, Any], *, replace: bool) -> Iterator[None]:
     """Keep other runs out. Refuses a folder that holds the results of another call, unless told to `replace` them."""
+    if folder:
+        require_own_results(folder)
     with locked(folder):
         if folder and not replace:
             _require_same_call(folder, call)
@@ -40,10 +66,30 @@ def read_run(path: Path) -> dict[str, Any]:
 
 
 @on_first
+def require_own_results(folder: Path) -> None:
+    """Refuse a folder in which something that medrobust did not write has the name of a result."""
+    for name in (_IMAGES, "earlier", "progress"):
+        require_folder(folder / name)
+    require_own(folder / _RUN, lambda path: "medrobust" in read_json(path)["versions"] and read_json(path)["models"])
+    require_own(folder / _REPORT, lambda path: _REPORT_MARK.search(path.read_bytes()))
+    for name in _TABLE_FILES.values():
+        require_own(folder / name, _has_own_header)
+    listing, exported = folder / _TABLE_FILES["adversarial"], set[Path]()
+    if listing.exists():
+        exported = {folder / line.rpartition(",")[2] for line in listing.read_text("utf-8", "replace").splitlines()}
+    for picture in (folder / _IMAGES).glob(_PICTURES):
+        require_own(picture, lambda path: path in exported)
+
+
+def _has_own_header(path: Path) -> bool:
+    header = _HEADERS[path.name].encode()
+    with path.open("rb") as file:
+        return file.read(len(header)) == header
+
+
+@on_first
 def _require_same_call(folder: Path, call: dict[str, Any]) -> None:
-    # With no call on record there is no telling, so those results are just set aside.
-    before = (folder / _RUN).exists() and read_run(folder / _RUN).get("call")
-    if before and (changes := differences(before, call)):
+    if (folder / _RUN).exists() and (changes := differences(read_run(folder / _RUN).get("call"), call)):
         raise InputError(
             f"{folder} holds a finished run with other settings ({'; '.join(changes)}). Choose another folder, "
             f"or give --replace, which moves those results to {folder / 'earlier'}."
@@ -61,17 +107,21 @@ def save_results(results: Results, folder: Path) -> Path:
     }
     tables["adversarial"] = results.adversarial.drop(columns="pixels", errors="ignore").assign(file=list(pictures))
     texts = {_TABLE_FILES[name]: csv_text(table) for name, table in tables.items() if not table.empty}
+    require_own_results(folder)
     with locked(folder):
+        remove_scratch(folder, [_RUN, _REPORT, *_TABLE_FILES.values()])
+        remove_scratch(folder / _IMAGES, [_PICTURES])
         if not _holds(folder, results.run, texts, list(pictures)):
             from medrobust.report.page import render
 
             page = render(results)
             _set_aside(folder)
+            # Before the pictures, since a picture is known as ours by its row in the table.
+            for name, text in (texts | {_REPORT: page}).items():
+                write_text(folder / name, text)
             for name, pixels in pictures.items():
                 with replacing(folder / name) as scratch:
                     Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).save(scratch, "PNG")
-            for name, text in (texts | {_REPORT: page}).items():
-                write_text(folder / name, text)
             write_json(folder / _RUN, results.run)
     return folder / _REPORT
 
@@ -89,9 +139,10 @@ def _holds(folder: Path, run: dict[str, Any], texts: dict[str, str], pictures: l
 
 
 def _set_aside(folder: Path) -> None:
-    files = [folder / name for name in (_RUN, _REPORT, *_TABLE_FILES.values()) if (folder / name).exists()]
-    files += folder.glob(f"{_IMAGES}/attacked-*.png")
-    aside = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
-    for file in files:
+    """In the reverse order of writing, so that what a kill leaves behind is still known as ours."""
+    files = [folder / _RUN, *(folder / _IMAGES).glob(_PICTURES), folder / _REPORT]
+    files += [folder / name for name in _TABLE_FILES.values()]
+    aside = next(path for number in count(1) if not os.path.lexists(path := folder / "earlier" / str(number)))
+    for file in filter(Path.exists, files):
         (target := aside / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         file.rename(target)

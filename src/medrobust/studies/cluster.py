@@ -1,8 +1,7 @@
 """Spreading a study's models over a Ray cluster, one task for each."""
 
 import logging
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from medrobust import ranks
 from medrobust.devices import choose_device, describe_device
 from medrobust.errors import InputError
+from medrobust.files import remove_scratch, scratch_path
 from medrobust.progress import Progress
 from medrobust.studies.plan import Entry, Study
 from medrobust.studies.run import Failure, Outcome, announce, costs, run_entry
@@ -37,7 +37,7 @@ def run_on_ray(
     with _connected(address), _marked(study.out) as mark, progress.task("Study", sum(weights)) as whole:
         kind = _kind_of_device(device)
         shared = ray.put(replace(study, data=study.data.portable(), out=study.out and study.out.absolute()))
-        task = ray.remote(_work).options(num_cpus=1, num_gpus=int(kind == "cuda"), max_retries=_RETRIES)
+        task = _as_task(_work, kind)
         # The longest first, so that none is left to run alone at the end.
         pending = {
             task.remote(shared, entries[number].name, entries[number].repeat, kind, mark, __version__): number
@@ -61,6 +61,13 @@ def run_on_ray(
             for left in pending:
                 ray.cancel(left, force=True)
     return [outcomes[number] for number in range(len(entries))], f"Ray workers on {' and '.join(sorted(hardware))}"
+
+
+def _as_task(function: Callable[..., Any], kind: str) -> Any:
+    if kind == "cuda":
+        # A process keeps its first GPU and that GPU's memory, so each task needs a new worker.
+        return ray.remote(num_cpus=1, num_gpus=1, max_calls=1, max_retries=_RETRIES)(function)
+    return ray.remote(num_cpus=1, max_retries=_RETRIES)(function)
 
 
 def _work(study: Study, name: str, repeat: int, kind: str, mark: Path | None, version: str) -> tuple[Outcome, str]:
@@ -102,7 +109,8 @@ def _marked(out: Path | None) -> Iterator[Path | None]:
     if not out:
         yield None
         return
-    (mark := out.absolute() / f".ray.{uuid.uuid4().hex[:8]}.part").touch()
+    remove_scratch(out, ["ray"])
+    (mark := scratch_path(out.absolute() / "ray")).touch()
     try:
         yield mark
     finally:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from medrobust.data.dataset import Dataset
 from medrobust.errors import InputError, require_positive
 from medrobust.evaluation.settings import AuditSettings
+from medrobust.files import require_folder
 from medrobust.threat import Threat
 from medrobust.training.folder import RunFolder
 from medrobust.training.job import Job
@@ -63,4 +64,7 @@ class Study:
         folder = self.out and self.out / "models" / name.replace(":", "-") / str(repeat)
         if folder:
             RunFolder(folder, job.settings)
+            require_folder(folder / "progress")
+            if isinstance(job.start, Job):
+                RunFolder(folder / job.start.method, job.start.settings)
         return Entry(name, repeat, f"{name}, repeat {repeat}" if self.repeats > 1 else name, job, folder)

@@ -8,8 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from medrobust.errors import InputError
-from medrobust.files import read_json, read_state, write_json, write_state
+from medrobust.files import is_own, read_json, read_state, remove_scratch, require_own, write_json, write_state
 from medrobust.models.classifier import Classifier, load_classifier
+from medrobust.models.file import read_model_file
+from medrobust.models.record import record_path
 from medrobust.ranks import on_first
 
 FORMAT_VERSION = 1
@@ -19,9 +21,10 @@ class RunFolder:
     """Leaving its `with` block waits for the checkpoint that is being written, so Ctrl-C does not lose it."""
 
     def __init__(self, path: Path, settings: dict[str, Any], call: object = None) -> None:
-        """Refuses a folder that holds work done with other settings."""
+        """Refuses a folder that holds work done with other settings, or a file of the user's where one of ours goes."""
         self.path, self._model_path = path, path / "model.safetensors"
         self._log_path, self._checkpoint_path = path / "training.json", path / "checkpoint.pt"
+        self._last_good_path = path / "last-good.safetensors"
         self._log = {"format_version": FORMAT_VERSION, "settings": json.loads(json.dumps(settings)), "call": call}
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -35,11 +38,22 @@ class RunFolder:
 
     @on_first
     def _require_same_settings(self) -> None:
-        if not self._model_path.exists() and not self._checkpoint_path.exists():
-            return
-        log = read_json(self._log_path) if self._log_path.exists() else None
-        if not isinstance(log, dict) or not isinstance(log.get("settings"), dict):
-            raise InputError(f"{self.path} already holds a model from another run. Choose another folder.")
+        require_own(self._log_path, _is_log)
+        log = read_json(self._log_path) if self._log_path.exists() else {}
+        is_finished = "outcome" in log and self._model_path.exists()
+        if not is_finished:
+            if self._model_path.exists():
+                raise InputError(
+                    f"{self.path} already holds a model from another run, {self._model_path.name}. "
+                    "Choose another folder."
+                )
+            require_own(self._model_path, read_model_file)
+            require_own(self._last_good_path, lambda path: log and read_model_file(path))
+            require_own(self._checkpoint_path, lambda path: log and _is_checkpoint(path))
+            for model in (self._model_path, self._last_good_path):
+                require_own(record_path(model), _is_record)
+            if not self._checkpoint_path.exists() and not self._last_good_path.exists():
+                return
         if log.get("format_version") != FORMAT_VERSION:
             raise InputError(f"{self._log_path} was written by a newer medrobust. Upgrade to read it.")
         before, now = log["settings"], self._log["settings"]
@@ -51,12 +65,16 @@ class RunFolder:
     def finished(self) -> tuple[Classifier, dict[str, Any]] | None:
         if not self._model_path.exists() or "outcome" not in self._log:
             return None
-        self._checkpoint_path.unlink(missing_ok=True)  # if the run was killed at its very end
+        if is_own(self._checkpoint_path, _is_checkpoint):  # the run was killed at its very end
+            self._checkpoint_path.unlink()
         return load_classifier(self._model_path), self._log["outcome"]
 
     @on_first
     def resume(self) -> dict[str, Any] | None:
         """The last checkpoint, if there is one. From here on the folder belongs to these settings."""
+        models = [self._model_path, self._last_good_path]
+        files = [self._log_path, self._checkpoint_path, *models, *map(record_path, models)]
+        remove_scratch(self.path, [file.name for file in files])
         write_json(self._log_path, self._log)
         return read_state(self._checkpoint_path) if self._checkpoint_path.exists() else None
 
@@ -68,20 +86,35 @@ class RunFolder:
 
     @on_first
     def keep_last_good(self, model: Classifier) -> Path:
-        model.save(path := self.path / "last-good.safetensors")
-        return path
+        model.save(self._last_good_path)
+        return self._last_good_path
 
     @on_first
     def finish(self, model: Classifier, outcome: dict[str, Any]) -> None:
         self._wait()
-        model.save(self._model_path)
+        # The outcome first, so that a model without one is never this run's.
         write_json(self._log_path, self._log | {"outcome": outcome})
+        model.save(self._model_path)
         self._checkpoint_path.unlink(missing_ok=True)
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
+
+
+def _is_log(path: Path) -> bool:
+    log = read_json(path)
+    return isinstance(log["format_version"], int) and {"method", "eps", "norm", "data"} <= log["settings"].keys()
+
+
+def _is_checkpoint(path: Path) -> bool:
+    state = read_state(path)
+    return isinstance(state, dict) and {"weights", "optimiser", "history", "best"} <= state.keys()
+
+
+def _is_record(path: Path) -> bool:
+    return bool({"format_version", "weights", "digests"} <= read_json(path).keys())
 
 
 def snapshot(state: Any) -> Any:
