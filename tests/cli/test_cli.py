@@ -162,6 +162,7 @@ def test_a_state_dict_with_one_logit_is_hardened_and_compared(run, phantoms, pha
     options = "--method", "fast", "--eps", "4/255", "--epochs", 15, "--batch-size", 32, "--quick", "--budget", 0
     code, out, _ = run("train", phantoms_path, *start, *options, "--out", tmp_path / "run")
     assert (code, "overlap" in out) == (0, True)
+    assert out.index("Hardening lost") < out.index("Balanced")
     before = pd.read_csv(tmp_path / "run" / "images.csv").query("model == 'before'").drop_duplicates("image")
     x, y = phantoms.split("test").tensors()
     assert before.verdict.eq("wrong").tolist() == (nominal(x).argmax(1) != y).tolist()

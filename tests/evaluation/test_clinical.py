@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from scipy.stats import mannwhitneyu
+from scipy.stats import binomtest, mannwhitneyu
 from torch import nn
 
 import medrobust as mr
@@ -35,6 +35,9 @@ def test_harms_auc_and_distances_are_the_exact_ones():
         flipped = (leads > 0) & (leads <= eps * reach)
         for metric, side in (("hidden", y == 1), ("faked", y == 0)):
             expected = len(patients[side & flipped].unique()) / len(patients[side].unique())
+            assert figure(result, "worst", metric, eps) == pytest.approx(expected)
+        for metric, side in (("missed", y == 1), ("false_alarm", y == 0)):
+            expected = len(patients[side & (leads <= eps * reach)].unique()) / len(patients[side].unique())
             assert figure(result, "worst", metric, eps) == pytest.approx(expected)
         pairs = mannwhitneyu(odds[y == 1] - eps * reach, odds[y == 0] + eps * reach).statistic
         assert figure(result, "worst", "auc", eps) == pytest.approx(pairs / int(y.sum() * (1 - y).sum()), abs=1e-3)
@@ -138,8 +141,8 @@ def test_requirements_test_the_worst_case_or_the_proved_one():
     model, x, y = linear_case()
     value = figure(unproved(model, (x, y), 2 / 255), "worst", "sensitivity")
     wanted = [
-        f"sensitivity@2/255>={value}",
-        f"sensitivity @ 2/255 > {value}",
+        f"estimate:sensitivity@2/255>={value}",
+        f"estimate: sensitivity @ 2/255 > {value}",
         "proved:sensitivity@2/255>=0.1",
         "hidden@0.001<=0.5",
         "auc@0>=0.6",
@@ -147,7 +150,77 @@ def test_requirements_test_the_worst_case_or_the_proved_one():
     result = unproved(model, (x, y), require=wanted)
     assert [check["met"] for check in result.run["requirements"]] == [True, False, False, True, True]
     assert not result.passed
-    assert mr.audit(model, (x, y), require=f"proved:sensitivity@2/255>={value}").passed
+    either_order = [f"{prefix}sensitivity@2/255>={value}" for prefix in ("estimate:proved:", "proved:estimate:")]
+    assert mr.audit(model, (x, y), require=either_order, iterations=50).passed
+
+
+def met(model, data, requirements, **options):
+    result = unproved(model, data, require=requirements, **options)
+    assert not result.inconclusive and not result.run["models"][0]["collapsed"]
+    return [check["met"] for check in result.run["requirements"]]
+
+
+def brightness_case(shades, labels, edges):
+    """Flat images, and a model whose class goes up by one at each of the `edges` of brightness."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, len(edges) + 1))
+    model[1].weight.data = 20 * torch.arange(len(edges) + 1.0)[:, None].expand(-1, 16) / 16
+    model[1].bias.data = -20 * torch.tensor([0, *edges]).cumsum(0)
+    x = torch.tensor(shades).view(-1, 1, 1, 1) + 0.002 * torch.rand(len(shades), 1, 4, 4)
+    return mr.Preprocessed(model, "none"), (x, torch.tensor(labels))
+
+
+def test_a_requirement_tests_the_cautious_end_of_the_interval():
+    model, data = brightness_case([0.2] * 30 + [0.8] * 27 + [0.505] * 3, [0] * 30 + [1] * 30, [0.5])
+    low = binomtest(27, 30).proportion_ci(method="wilson").low
+    wanted = {
+        f"sensitivity@0.01>={low - 1e-6}": True,
+        f"sensitivity@0.01>={low + 1e-6}": False,
+        f"hidden@0.01<={1 - low + 1e-6}": True,
+        f"hidden@0.01<={1 - low - 1e-6}": False,
+        "estimate:sensitivity@0.01>=0.9": True,
+        "specificity@0>=0.9": False,
+        "estimate:specificity@0>=1": True,
+    }
+    assert met(model, data, list(wanted)) == list(wanted.values())
+
+
+def test_mistakes_on_clean_images_do_not_help_to_meet_a_limit_on_harm():
+    """The model is wrong on 40% of each class, and the attack flips nothing."""
+    shades = [0.2] * 60 + [0.6] * 40 + [0.8] * 60 + [0.4] * 40
+    model, data = brightness_case(shades, [0] * 100 + [1] * 100, [0.5])
+    assert figure(unproved(model, data, 0.01), "worst", "hidden") == 0
+    forms = ["{}@0.01<=0.1", "estimate:{}@0.01<=0.39", "estimate:{}@0.01<=0.4"]
+    wanted = [form.format(metric) for metric in ("hidden", "faked") for form in forms]
+    assert met(model, data, wanted) == [False, False, True] * 2
+
+
+def test_a_metric_that_lacks_one_of_its_classes_meets_nothing(tmp_path):
+    model, data = brightness_case([0.2] * 30 + [0.8] * 30, [0] * 30 + [2] * 30, [0.35, 0.65])
+    lacking = ["accuracy", "balanced_accuracy", "specificity", "auc", "recall:1"]
+    wanted = [f"estimate:{metric}@0.01>=0.5" for metric in [*lacking, "sensitivity", "recall:0"]]
+    assert met(model, data, wanted, positive=2, out=tmp_path) == [False] * 5 + [True] * 2
+    assert "No test image has the class 1." in (tmp_path / "report.html").read_text()
+
+    model, data = brightness_case([0.8] * 30, [1] * 30, [0.01])
+    assert not unproved(model, data, require="estimate:sensitivity@0.001>=0.5").passed
+
+
+def test_specificity_is_of_the_positive_class_against_the_rest(tmp_path):
+    """Of 40 images of other classes, 4 are called positive, and 10 are taken for the other harmless class."""
+    shades = [0.2] * 10 + [0.45] * 10 + [0.5] * 16 + [0.7] * 4 + [0.8] * 20
+    model, data = brightness_case(shades, [0] * 20 + [1] * 20 + [2] * 20, [0.35, 0.65])
+    other = brightness_case(shades, [], [0.47, 0.75])[0]
+    site = ["a"] * 20 + ["b"] * 40
+    result = unproved({"one": model, "other": other}, data, 0.01, positive=2, by={"site": site}, out=tmp_path)
+    wanted = "metric == 'specificity' and model == @name and test == @test"
+    for table, name, test, expected in [
+        (result.summary, "one", "clean", [36 / 40]),
+        (result.summary, "one", "worst", [26 / 40]),  # only an image that keeps its class is known to be safe
+        (result.subgroups, "one", "clean", [1, 16 / 20]),
+        (result.comparisons.rename(columns={"difference": "value"}), "other", "clean", [4 / 40]),
+    ]:
+        assert table.query(wanted, local_dict={"name": name, "test": test}).value.tolist() == pytest.approx(expected)
+    assert "attacked specificity errs against the model" in (tmp_path / "report.html").read_text()
 
 
 def test_a_model_that_always_says_disease_meets_no_requirement():
@@ -162,6 +235,7 @@ def test_a_model_that_always_says_disease_meets_no_requirement():
         ({"require": "sensitivity>=0.8"}, "Cannot read the requirement"),
         ({"require": "sensitivity@0.01>=80"}, "share from 0 to 1"),
         ({"require": "sensitivity@0.01<=0.8"}, "worse model"),
+        ({"require": "hidden@0<=0.1"}, "above zero"),
         ({"require": "proved:auc@0.01>=0.8"}, "Unknown metric"),
         ({"require": "recall:cat@0.01>=0.8"}, "cannot be tested"),
         ({"require": "accuracy@0.01>=0.8", "quick": True}, "needs the standard attacks"),

@@ -29,6 +29,7 @@ def browse(folder, *options):
         *["--no-sandbox"] * (os.getuid() == 0),
     ]
     offline = ["--disable-background-networking", "--disable-component-update", "--no-first-run"]
+    offline.append("--host-resolver-rules=MAP * ~NOTFOUND")
     command = [BROWSER, *flags, *offline, *options, (folder / "report.html").as_uri()]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
 

@@ -6,11 +6,15 @@ from html.parser import HTMLParser
 import pytest
 import torch
 
+import medrobust as mr
 from medrobust.evaluation.results import combine
+from medrobust.report import smoothing
 from medrobust.report.narrative import Narrative
 from medrobust.report.page import render
+from tests.evaluation.test_clinical import brightness_case
 from tests.helpers import attack_only
 
+QUICK = {"quick": True, "budget": 0}
 HOSTILE = '=1+1<script>alert("x")</script> $\\frac{$'
 
 
@@ -84,3 +88,64 @@ def test_a_test_set_of_one_class_claims_nothing_about_the_other(trained, phantom
     result = attack_only(trained, phantoms.subset((phantoms.rows.label == "normal").to_numpy()), 0.05)
     assert result.summary.query("metric == 'sensitivity'").value.isna().all()
     assert "no cases" in Page(render(result)).text
+
+
+def test_the_threat_says_when_grey_images_are_perturbed_in_grey(trained, phantoms):
+    result = attack_only(trained, phantoms, 0.01)
+    result.run["models"][0]["grey"] = False
+    assert "perturbed in grey" not in render(result)
+    result.run["models"][0]["grey"] = True
+    assert "perturbed in grey: one change for all three channels of the network" in render(result)
+
+
+def test_smoothing_is_reported_for_each_model_and_repeat(trained, phantoms):
+    parts = []
+    for name, repeat, sigma in [("a", 0, 0.05), ("a", 1, 0.5), ("b", 0, 0.2)]:
+        part = attack_only(trained, phantoms, 0.01, name=name, smooth=sigma, smooth_samples=20)
+        part.smoothing["repeat"] = part.summary["repeat"] = repeat
+        parts.append(part)
+    rows = smoothing.table(Narrative(combine(parts, {})))[1:]
+    assert [row[:2] for row in rows[::5]] == [["a, repeat 0", "0.05"], ["a, repeat 1", "0.5"], ["b, repeat 0", "0.2"]]
+    for part, row in zip(parts, rows[1::5], strict=True):
+        found = part.smoothing
+        assert row[4] == f"{100 * ((found.prediction == found.label) & (found.radius > found.sigma / 2)).mean():.1f}"
+
+
+def test_a_hardening_report_opens_with_the_clean_sensitivity_lost(trained, phantoms):
+    blunted = copy.deepcopy(trained)
+    x, y = phantoms.split("test").tensors()
+    odds = trained(x[y == 1]).diff().flatten().detach().sort().values
+    blunted.network[-1].bias.data[1] -= odds[29:31].mean()  # it finds 10 of the 40
+    found = int((odds > 0).sum())
+    result = attack_only({"before": trained, "after": blunted}, phantoms, 0.01)
+    assert "Hardening" not in render(result)
+    result.run["call"]["function"] = "harden"
+    for positive in ("nodule", None):
+        result.run["positive"] = positive
+        text = Page(render(result)).text
+        opening = text[: text.index("held up best")]
+        assert f"Hardening lost {100 * (found - 10) / 40:.1f} points of clean sensitivity" in opening
+        assert f"found {found / 40:.1%} of the images with nodule before, and finds 25.0% after" in opening
+
+
+@pytest.mark.parametrize("resplit", [False, True])
+def test_a_study_pairs_its_methods_within_each_repeat(phantoms, resplit):
+    methods = {"nominal": {"epochs": 1}, "fgsm": {"epochs": 2}}
+    result = mr.study(phantoms, methods, mr.Threat(0.01), repeats=2, resplit=resplit, audit_eps=0.01, **QUICK)
+    images = result.images.assign(holds=result.images.verdict.isin(["open", "proved"]))
+    shares = images.groupby(["model", "repeat"]).holds.mean()
+    row = result.comparisons.query("test == 'worst' and metric == 'accuracy'").iloc[0]
+    assert (row.model, row.against) == ("fgsm", "nominal")
+    assert row.difference == pytest.approx((shares["fgsm"] - shares["nominal"]).mean())
+    assert row.ci_low < row.difference < row.ci_high
+    assert "the spread over 2 repeats" in render(result)
+
+
+def test_a_lead_is_judged_by_the_paired_interval():
+    """Ten images to none, among 200: each model's own interval overlaps the other's."""
+    shades = [0.2] * 70 + [0.7] * 30 + [0.9] * 70 + [0.55] * 10 + [0.3] * 20
+    labels = [0] * 100 + [1] * 100
+    (better, data), (worse, _) = (brightness_case(shades, labels, [edge]) for edge in (0.5, 0.6))
+    for rival, is_unsure in ((worse, False), (better, True)):
+        answers = Narrative(attack_only({"rival": rival, "better": better}, data, 0.01)).answers()
+        assert ("within the uncertainty" in " ".join(answers)) == is_unsure

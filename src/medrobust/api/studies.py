@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Unpack
 
+import numpy as np
+
 from medrobust.api.arguments import Device, Eps, eps_list, names, require_dataset
 from medrobust.api.data import load_dataset
 from medrobust.api.result import Result, finish
@@ -14,14 +16,17 @@ from medrobust.devices import choose_device, describe_device
 from medrobust.errors import InputError
 from medrobust.evaluation.provenance import describe_run
 from medrobust.evaluation.settings import FIRST, AuditSettings, chosen_attacks
+from medrobust.files import require_own
 from medrobust.progress import Progress
 from medrobust.runs.call import describe_call
-from medrobust.runs.folder import claimed
+from medrobust.runs.folder import claimed, require_own_results
 from medrobust.studies.plan import THESIS_LARGEST_EPS, THESIS_METHODS, THESIS_REPEATS, Study, eps_grid
-from medrobust.studies.run import run_study, sort_outcomes
+from medrobust.studies.run import collect, run_study
 from medrobust.threat import Threat
 from medrobust.training.methods import default_size, prepared_for
 from medrobust.training.recipe import THESIS_EPS, Choices
+
+_DEMO_ITERATIONS = 200
 
 
 def study(
@@ -88,18 +93,37 @@ def study(
             outcomes, hardware = run_on_ray(plan, entries, ray, device, reporter)
         else:
             outcomes, hardware = run_study(entries, settings, where, reporter), describe_device(where)
-        parts, failures = sort_outcomes(outcomes)
+        results, failures = collect(outcomes)
         run = describe_run("study", data, settings, where, time.perf_counter() - started)
         run |= {"device": hardware, "methods": list(methods), "repeats": repeats, "resplit": resplit}
-        return finish(parts, run | {"failures": failures, "call": call}, folder)
+        return finish([results], run | {"failures": failures, "call": call}, folder)
 
 
 def demo(out: str | Path, *, device: Device = None, progress: bool | None = None) -> Result:
-    """The thesis's five methods and one made for proofs, on synthetic chest phantoms. It needs no download."""
+    """The thesis's five methods and one made for proofs, on synthetic chest phantoms. It needs no download.
+
+    The images, models and results go to the folder `out`. `device` and `progress` are as for `study`.
+    """
     phantoms = Path(out) / "synthetic-phantoms.npz"
-    if not phantoms.exists():
+    require_own(phantoms, _are_phantoms)
+    require_own_results(Path(out))
+    has_run_here = phantoms.exists()
+    if not has_run_here:
         write_phantoms(phantoms)
-    data = load_dataset(phantoms, progress=progress)
-    methods = dict.fromkeys(THESIS_METHODS, Choices(epochs=8)) | {"ibp": Choices(epochs=40)}
-    eps, threat = [levels / 255 for levels in (0.5, 1, 2, 3, 4)], Threat(4 / 255)
-    return study(data, methods, threat, repeats=1, audit_eps=eps, budget=2, out=out, device=device, progress=progress)
+    return study(
+        load_dataset(phantoms, progress=progress),
+        dict.fromkeys(THESIS_METHODS, Choices(epochs=8)) | {"ibp": Choices(epochs=40)},
+        Threat(4 / 255),
+        repeats=1,
+        audit_eps=[levels / 255 for levels in (0.5, 1, 2, 3, 4)],
+        iterations=_DEMO_ITERATIONS,
+        out=out,
+        replace=has_run_here,  # the demo has no --replace, and another version's may have had other settings
+        device=device,
+        progress=progress,
+    )
+
+
+def _are_phantoms(path: Path) -> bool:
+    with np.load(path) as arrays:
+        return bool(arrays["synthetic"]) and arrays["class_names"].tolist() == ["normal", "nodule"]

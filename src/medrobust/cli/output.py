@@ -41,15 +41,17 @@ def conclude(result: "mr.Result", out: Path) -> None:
     from medrobust.report.narrative import Narrative
 
     summary = Narrative(result)
+    for sentence in clinical.hardening_sentences(summary):
+        console().print(f"\n{sentence}", style="bold")
     show_table(summary.headline_caption, summary.headline_table())
-    if result.run["kind"] == "audit" and (harms := clinical.harm_table(summary)):
+    if result.run["kind"] == "audit" and (harms := clinical.harm_table(summary, narrow=True)):
         show_table(
             f"Of 100 patients with {result.run['positive']}, and without. {clinical.threshold_sentence(summary)}", harms
         )
     if differences := clinical.comparison_table(summary):
-        show_table("On the same patients, in points, with paired 95% intervals.", differences)
+        show_table(clinical.comparison_caption(summary), differences)
     if not result.smoothing.empty:
-        show_table(smoothing.caption(result), smoothing.table(result))
+        show_table(smoothing.caption(summary), smoothing.table(summary))
     for caution in summary.audit_notes() + summary.proof_notes() + summary.cautions():
         console().print(caution, style="yellow")
     console().print(summary.limits)

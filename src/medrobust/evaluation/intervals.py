@@ -51,18 +51,39 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
     return Estimate(value, value - below, value + above)
 
 
-def paired_difference(first: NDArray[Any], second: NDArray[Any], strata: NDArray[Any], units: NDArray[Any]) -> Estimate:
-    """Of two shares of the same images, each a mean over the strata.
+class Paired(NamedTuple):
+    """Which of the same images count for each of two models. Each model's share is a mean over the strata."""
+
+    first: NDArray[Any]
+    second: NDArray[Any]
+    strata: NDArray[Any]
+    units: NDArray[Any]
+
+
+def paired_difference(repeats: Sequence[Paired]) -> Estimate:
+    """The first share less the second, as a mean over the repeats, whose images may be the same, overlap or differ.
 
     As Bonett and Price do, each stratum gets one more image that favours either side, so agreement is not certainty.
+    A patient is one observation, in however many repeats. The spread between repeats, which is the luck of training,
+    adds in quadrature with its own degrees of freedom.
     """
-    if not len(first):
+    if not (repeats := [pair for pair in repeats if len(pair.first)]):
         return Estimate(np.nan, np.nan, np.nan)
-    change = first.astype(float) - second
-    _, stratum, counts = np.unique(strata, return_inverse=True, return_counts=True)
-    sums, unit = np.bincount(stratum, change), np.unique(units, return_inverse=True)[1]
-    value, shrunk, padded = float((sums / counts).mean()), sums / (counts + 2), len(counts) * (counts + 2)
-    influence = np.bincount(unit, (change - shrunk[stratum]) / padded[stratum])
-    variance = float((influence**2).sum() + ((2 + 2 * shrunk**2) / padded**2).sum())
-    reach, centre = critical_value(len(influence)) * variance**0.5, float(shrunk.mean())
+    values, centres, influences, paddings = [], [], [], []
+    for first, second, strata, _ in repeats:
+        change = first.astype(float) - second
+        _, stratum, counts = np.unique(strata, return_inverse=True, return_counts=True)
+        sums = np.bincount(stratum, change)
+        shrunk, padded = sums / (counts + 2), len(counts) * (counts + 2)
+        values.append((sums / counts).mean())
+        centres.append(shrunk.mean())
+        influences.append((change - shrunk[stratum]) / padded[stratum])
+        paddings.append(((2 + 2 * shrunk**2) / padded**2).sum())
+    unit = np.unique(np.concatenate([pair.units for pair in repeats]), return_inverse=True)[1]
+    influence = np.bincount(unit, np.concatenate(influences)) / len(repeats)
+    reach = critical_value(len(influence)) * float((influence**2).sum() + np.mean(paddings)) ** 0.5
+    if len(repeats) > 1:
+        between = critical_value(len(repeats)) * np.std(values, ddof=1) / len(repeats) ** 0.5
+        reach = float(np.hypot(reach, between))
+    value, centre = float(np.mean(values)), float(np.mean(centres))
     return Estimate(value, max(-1.0, min(value, centre - reach)), min(1.0, max(value, centre + reach)))

@@ -12,9 +12,18 @@ _COLLAPSE_SHARE = 0.95
 
 
 def metrics(
-    correct: NDArray[Any], labels: NDArray[Any], units: NDArray[Any], classes: Sequence[str], positive: str | None
+    correct: NDArray[Any],
+    labels: NDArray[Any],
+    units: NDArray[Any],
+    classes: Sequence[str],
+    positive: str | None,
+    negative: NDArray[Any] | None = None,
 ) -> dict[str, Estimate]:
-    """With more than two classes, an image counts only if it keeps its own class."""
+    """Specificity is of the positive class against the rest.
+
+    `negative` marks the images known to get some answer other than the positive class. Without it, that is known
+    only of those that keep their own class.
+    """
 
     def among(rows: NDArray[Any]) -> Estimate:
         return share(correct[rows], units[rows])
@@ -23,28 +32,38 @@ def metrics(
     results = {"accuracy": share(correct, units), "balanced_accuracy": mean_of(list(recalls.values()))}
     if positive is not None:
         diseased = labels == classes.index(positive)
-        results |= {"sensitivity": among(diseased), "specificity": among(~diseased)}
+        cleared = correct if negative is None else negative
+        results |= {"sensitivity": among(diseased), "specificity": share(cleared[~diseased], units[~diseased])}
     if len(classes) > 2:
         results |= {f"recall:{name}": recall for name, recall in recalls.items()}
     return results
 
 
-def harms(flipped: NDArray[Any], diseased: NDArray[Any], units: NDArray[Any], classes: int) -> dict[str, Estimate]:
-    """Of the patients with the disease, and without it: the share with a correct image that the attack flipped."""
+def harms(
+    correct: NDArray[Any], holds: NDArray[Any], diseased: NDArray[Any], units: NDArray[Any], classes: int
+) -> dict[str, Estimate]:
+    """Shares of the patients with the disease, and of those without it.
 
-    def among(rows: NDArray[Any]) -> Estimate:
+    `hidden` and `faked` count those with a correct image that the attack flipped. `missed` and `false_alarm` add those
+    with an image that is wrong anyway.
+    """
+
+    def among(rows: NDArray[Any], harmed: NDArray[Any]) -> Estimate:
         patients, patient = np.unique(units[rows], return_inverse=True)
-        return share(np.bincount(patient, flipped[rows], len(patients)) > 0, patients)
+        return share(np.bincount(patient, harmed[rows], len(patients)) > 0, patients)
 
-    # With more classes, a flipped image without the disease need not have been given it.
-    return {"hidden": among(diseased)} | ({"faked": among(~diseased)} if classes == 2 else {})
+    results = {"hidden": among(diseased, correct & ~holds), "missed": among(diseased, ~holds)}
+    if classes == 2:  # with more, a flipped image without the disease need not have been given it
+        results |= {"faked": among(~diseased, correct & ~holds), "false_alarm": among(~diseased, ~holds)}
+    return results
 
 
 def metric_names(classes: Sequence[str], positive: str | None) -> set[str]:
     """Those that a standard audit gives."""
     labels = np.arange(len(classes))
-    names = set(metrics(labels >= 0, labels, labels, classes, positive))
-    return names if positive is None else {*names, "auc", *harms(labels < 0, labels == 0, labels, len(classes))}
+    correct = np.ones(len(classes), bool)
+    names = set(metrics(correct, labels, labels, classes, positive))
+    return names if positive is None else {*names, "auc", *harms(correct, correct, labels == 0, labels, len(classes))}
 
 
 def balanced_accuracy(correct: NDArray[Any], labels: NDArray[Any]) -> float:

@@ -9,10 +9,12 @@ import pandas as pd
 from medrobust.errors import InputError
 from medrobust.threat import parse_eps
 
-_FORM = re.compile(r"\s*(proved:)?\s*(.+?)\s*@\s*([^<>=@]+?)\s*(>=|<=|>|<)\s*([^<>=]+?)\s*")
+_FORM = re.compile(r"\s*((?:(?:proved|estimate):\s*)*)(.+?)\s*@\s*([^<>=@]+?)\s*(>=|<=|>|<)\s*([^<>=]+?)\s*")
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 _SHARES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity")
-_HARMS = ("hidden", "faked")
+_HARMS = ("hidden", "faked", "missed", "false_alarm")
+# An attack cannot hide a disease that the model misses anyway, so the worst model would have the best `hidden`.
+_TESTED_AS = {"hidden": "missed", "faked": "false_alarm"}
 
 
 class Requirement(NamedTuple):
@@ -22,15 +24,20 @@ class Requirement(NamedTuple):
     eps: float
     comparison: str
     limit: float
+    is_on_estimate: bool
+    """Otherwise it is on the cautious end of the 95% interval."""
 
     @classmethod
     def read(cls, text: str) -> "Requirement":
         if not (match := _FORM.fullmatch(text)):
             raise InputError(f"Cannot read the requirement {text!r}. Write it, in quotes, as 'sensitivity@1/255>=0.8'.")
-        proved, metric, eps_text, comparison, limit_text = match.groups()
+        prefixes, metric, eps_text, comparison, limit_text = match.groups()
+        proved = "proved:" in prefixes
         eps, known = parse_eps(eps_text), [*_SHARES, *(() if proved else ("auc", *_HARMS))]
         if metric not in known and not metric.startswith("recall:"):
             raise InputError(f"Unknown metric {metric!r} in {text!r}. Choose from: {', '.join(known)}, recall:CLASS.")
+        if metric in _HARMS and eps == 0:
+            raise InputError(f"{text!r} needs an ε above zero. For clean images, use sensitivity or specificity.")
         # The other way round, a weaker attack or a failed audit would help to pass.
         if comparison.startswith("<") != (metric in _HARMS):
             raise InputError(f"{text!r} asks for a worse model. Use {'<=' if metric in _HARMS else '>='} for {metric}.")
@@ -40,19 +47,47 @@ class Requirement(NamedTuple):
             limit = -1
         if not 0 <= limit <= 1:
             raise InputError(f"The limit in {text!r} must be a share from 0 to 1, such as 0.8.")
-        return cls(
-            text.strip(), "clean" if eps == 0 else "proved" if proved else "worst", metric, eps, comparison, limit
-        )
+        test = "clean" if eps == 0 else "proved" if proved else "worst"
+        return cls(text.strip(), test, metric, eps, comparison, limit, "estimate:" in prefixes)
 
     def require_metric(self, available: set[str]) -> None:
         if self.metric not in available:
             raise InputError(f"{self.text!r} cannot be tested. This audit gives: {', '.join(sorted(available))}.")
 
     def check(self, summary: pd.DataFrame, entry: dict[str, Any]) -> dict[str, Any]:
-        """For one model. No figure of a collapsed model, or of an inconclusive audit, meets a requirement."""
-        rows = summary[(summary.test == self.test) & (summary.metric == self.metric) & (summary.eps == self.eps)]
-        value = float(rows.value.iloc[0]) if len(rows) and pd.notna(rows.value.iloc[0]) else None
-        flaw = "the audit is inconclusive" if entry["doubts"] else "the model has collapsed" * entry["collapsed"]
-        flaw = flaw or "there is no such figure" * (value is None)
-        met = not flaw and value is not None and _COMPARISONS[self.comparison](value, self.limit)
-        return {"requirement": self.text, "model": entry["model"], "value": value, "met": met, "flaw": flaw}
+        """For one model: its rows of results.csv, and its entry in run.json."""
+        metric = _TESTED_AS.get(self.metric, self.metric)
+        column = "value" if self.is_on_estimate else "ci_high" if metric in _HARMS else "ci_low"
+        rows = summary[(summary.test == self.test) & (summary.metric == metric) & (summary.eps == self.eps)]
+        rows = rows.dropna(subset=["value", column])
+        flaw, value, tested, met = self._flaw(entry), None, None, False
+        if rows.empty:
+            flaw = flaw or "there is no such figure"
+        else:
+            value, tested = float(rows.value.iloc[0]), float(rows[column].iloc[0])
+            met = not flaw and _COMPARISONS[self.comparison](tested, self.limit)
+        figure = {"metric": metric, "value": value, "tested_on": column, "tested": tested}
+        return {"requirement": self.text, "model": entry["model"], **figure, "met": met, "flaw": flaw}
+
+    def _flaw(self, entry: dict[str, Any]) -> str:
+        """Why no figure could meet the requirement, or ""."""
+        if entry["doubts"]:
+            return "the audit is inconclusive"
+        if entry["collapsed"]:
+            return "the model has collapsed"
+        counts = entry["class_images"]
+        if absent := [name for name in self._classes(list(counts), entry["positive"]) if not counts[name]]:
+            return f"no test image has the class {', '.join(absent)}"
+        if sum(count > 0 for count in counts.values()) < 2:
+            return "the test images are all of one class, so a model that always gives that answer would pass"
+        return ""
+
+    def _classes(self, classes: list[str], positive: str | None) -> list[str]:
+        """Those whose images the metric is made of."""
+        if self.metric in ("sensitivity", "hidden", "missed"):
+            return [name for name in classes if name == positive]
+        if self.metric in ("specificity", "faked", "false_alarm"):
+            return [name for name in classes if name != positive]
+        if self.metric.startswith("recall:"):
+            return [self.metric.removeprefix("recall:")]
+        return classes

@@ -66,6 +66,11 @@ def survivals(findings: Findings) -> dict[str, NDArray[Any]]:
     return held | ({"proved": proved} if findings.provers is not None else {})
 
 
+def clean_negatives(findings: Findings) -> NDArray[Any]:
+    """Which clean images get some class other than the positive one. A tie with the true class does not count."""
+    return np.asarray((np.abs(findings.margins) > 0) & (findings.predictions != findings.cases.positive_number))
+
+
 def tabulate(name: str, repeat: int, findings: Findings, settings: AuditSettings, facts: dict[str, Any]) -> Results:
     """One model's tables. `facts` goes into its entry in run.json."""
     cases, model = findings.cases, {"model": name, "repeat": repeat}
@@ -113,14 +118,14 @@ def _figures(
     diseased, classes = labels == cases.positive_number, cases.classes or ()
 
     def estimates() -> Iterator[tuple[str, float, dict[str, Estimate]]]:
-        yield "clean", 0.0, metrics(correct, labels, units, classes, cases.positive)
+        yield "clean", 0.0, metrics(correct, labels, units, classes, cases.positive, clean_negatives(findings)[rows])
         if findings.odds is not None:
             yield "clean", 0.0, {"auc": auc(findings.odds[rows], diseased, units)}
         for test, holds in held.items():
             for place, eps in enumerate(findings.grid):
                 yield test, eps, metrics(holds[rows, place], labels, units, classes, cases.positive)
                 if test == "worst" and cases.positive is not None:
-                    yield test, eps, harms(correct & ~holds[rows, place], diseased, units, len(classes))
+                    yield test, eps, harms(correct, holds[rows, place], diseased, units, len(classes))
                 if test == "worst" and findings.attacked_odds is not None:
                     odds = np.where(findings.unsure == "", findings.attacked_odds[:, place], np.nan)
                     yield test, eps, {"auc": auc(odds[rows], diseased, units)}
@@ -154,6 +159,8 @@ def _entry(findings: Findings, settings: AuditSettings, facts: dict[str, Any]) -
         "collapsed": collapsed,
         "test_images": len(cases),
         "test_units": cases.rows.unit.nunique(),
+        "class_images": {name: int((cases.labels == number).sum()) for number, name in enumerate(cases.classes or ())},
+        "positive": cases.positive,
         "test_digest": cases.digest,
         "left_out_as_trained_on": cases.left_out,
         "stalled": stalled,

@@ -1,23 +1,31 @@
 """The report's tables in clinical terms. Each is a header and rows, or empty where it does not apply."""
 
-from typing import Any
+from collections.abc import Iterable
+from itertools import combinations
 
 import pandas as pd
 
 from medrobust.evaluation import grey_levels
 from medrobust.report.summary import METRIC_NAMES, Summary, Table
 
+_TESTED_ENDS = {"ci_low": "at least", "ci_high": "at most"}
+_WITH_CLEAN_MISTAKES = {
+    "missed": " of patients with the disease, hidden or missed anyway",
+    "false_alarm": " of patients without the disease, faked or wrong anyway",
+}
 
-def _interval(figures: Any, key: tuple[object, ...], form: str = ".1f", ends: str = ".0f") -> str:
-    value, low, high = figures.loc[key]
+
+def _interval(estimate: Iterable[float], form: str = ".1f", ends: str = ".0f") -> str:
+    value, low, high = estimate
     return "no cases" if pd.isna(value) else f"{100 * value:{form}} ({100 * low:{ends}} to {100 * high:{ends}})"
 
 
-def harm_table(summary: Summary) -> Table:
-    """Each model at each ε, or a study's at the largest."""
-    harms = [
-        (m, title) for m, title in (("hidden", "Disease hidden"), ("faked", "Disease faked")) if summary.has("worst", m)
-    ]
+def harm_table(summary: Summary, *, narrow: bool = False) -> Table:
+    """Each model at each ε, or a study's at the largest. The `narrow` one fits a terminal."""
+    titles = {"hidden": "Disease hidden", "missed": "Hidden or missed anyway", "faked": "Disease faked"}
+    if narrow:
+        del titles["missed"]
+    harms = [(metric, title) for metric, title in titles.items() if summary.has("worst", metric)]
     if not harms:
         return []
     has_auc = summary.has("worst", "auc")
@@ -103,35 +111,78 @@ def subgroup_tables(summary: Summary) -> dict[str, Table]:
         for (subgroup, model), found in part.sort_values("subgroup", kind="stable").groupby(
             ["subgroup", "model"], sort=False
         ):
-            figures = found.set_index(["metric", "test"])[["value", "ci_low", "ci_high"]]
+            figures = {
+                (r["metric"], r["test"]): (r["value"], r["ci_low"], r["ci_high"]) for r in found.to_dict("records")
+            }
             name = f"{subgroup}" + f", {model}" * (len(summary.models) > 1)
-            table.append([name, str(found.images.iloc[0]), *(_interval(figures, key) for key in columns)])
+            table.append([name, str(found.images.iloc[0]), *(_interval(figures[key]) for key in columns)])
     return tables
 
 
 def comparison_table(summary: Summary) -> Table:
-    rows = summary.results.comparisons
-    if rows.empty:
+    """Every pair of an audit's models. A study's many pairs are cut to those with the best method."""
+    if summary.results.comparisons.empty:
         return []
+    pairs = [(later, earlier) for earlier, later in combinations(summary.models, 2)]
+    if summary.run["kind"] == "study":
+        leader = (summary.ranking() or summary.models)[0]
+        pairs = [(leader, other) for other in summary.models if other != leader]
     others = ["sensitivity", "specificity"] if "sensitivity" in summary.metrics else ["accuracy"]
-    columns = [
-        ("balanced_accuracy", "clean", 0.0),
-        *((m, "worst", summary.eps) for m in ["balanced_accuracy", *others]),
-    ]
-    table = [["Difference", *(f"{METRIC_NAMES[m]}, {'attacked' if eps else 'clean'}" for m, _, eps in columns)]]
-    for (model, against), found in rows.groupby(["model", "against"], sort=False):
-        figures = found.set_index(["metric", "test", "eps"])[["difference", "ci_low", "ci_high"]]
-        name = f"{summary.label(str(model))} less {summary.label(str(against))}"
-        table.append([name, *(_interval(figures, key, form="+.1f", ends="+.1f") for key in columns)])
+    columns = [("balanced_accuracy", 0.0), *((metric, summary.eps) for metric in ["balanced_accuracy", *others])]
+    table = [["Difference", *(f"{METRIC_NAMES[m]}, {'attacked' if eps else 'clean'}" for m, eps in columns)]]
+    for model, against in pairs:
+        cells = [_interval(summary.difference(model, against, *column), "+.1f", "+.1f") for column in columns]
+        table.append([f"{summary.label(model)} less {summary.label(against)}", *cells])
     return table
+
+
+def comparison_caption(summary: Summary) -> str:
+    text = f"In points, on the same patients, at ε = {summary.eps:.4g}, with paired 95% intervals."
+    if summary.repeats > 1:
+        return f"{text} They allow for the choice of patients, and for the spread over {summary.repeats} repeats."
+    if summary.run["kind"] == "study":
+        return f"{text} With one repeat, they compare these models: training again would give others."
+    return text
+
+
+def hardening_sentences(summary: Summary) -> list[str]:
+    """What hardening cost on clean images. With no positive class, for the class that lost most."""
+    if not summary.is_hardening:
+        return []
+    images = summary.results.images
+    before, after = (
+        rows.verdict.ne("wrong").groupby(rows.label).mean()
+        for rows in (images[images.model == "before"], images[images.model == "after"])
+    )
+    changes, name, interval = after - before, summary.run["positive"], ""
+    if name is None:
+        name = changes.idxmin()
+        interval = ", for the class that fared worst"
+    elif name in changes:
+        _, low, high = summary.difference("after", "before", "sensitivity", 0.0)
+        interval = f" (the change has a 95% interval of {100 * low:+.1f} to {100 * high:+.1f})"
+    else:
+        return [f"What hardening cost in clean sensitivity is unknown, since no test image has {name}."]
+    cost = f"{-100 * changes[name]:.1f} points of" if changes[name] < 0 else "no"
+    text = (
+        f"Hardening lost {cost} clean sensitivity{interval}. With no attack, the model found "
+        f"{before[name]:.1%} of the images with {name} before, and finds {after[name]:.1%} after."
+    )
+    if "specificity" in summary.metrics and len(changes) > 1:
+        was, now = (summary.value(model, "specificity", 0.0) for model in ("before", "after"))
+        text += f" Clean specificity was {was:.1%}, and is {now:.1%}."
+    return [text]
 
 
 def requirement_lines(summary: Summary) -> list[tuple[bool, str]]:
     lines = []
     for check in summary.run.get("requirements", []):
-        subject = f" by {check['model']}" * (len(summary.models) > 1)
-        reason = check["flaw"] or f"the figure is {check['value']:.4f}"
-        lines.append(
-            (check["met"], f"{'Met' if check['met'] else 'Not met'}{subject}: {check['requirement']}; {reason}.")
-        )
+        verdict = "Met" if check["met"] else "Not met"
+        if len(summary.models) > 1:
+            verdict += f" by {check['model']}"
+        if not (reason := check["flaw"]):
+            reason = f"the figure is {check['value']:.4f}{_WITH_CLEAN_MISTAKES.get(check['metric'], '')}"
+            if end := _TESTED_ENDS.get(check["tested_on"]):
+                reason += f", and {end} {check['tested']:.4f} by its 95% interval, which is what counts"
+        lines.append((check["met"], f"{verdict}: {check['requirement']}; {reason}."))
     return lines

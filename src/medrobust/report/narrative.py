@@ -34,11 +34,15 @@ class Narrative(Summary):
             sentences.append(self._describe("nominal", "The ordinary model, nominal,"))
         if not ranking:
             return [*sentences, f"No {kind} is ranked, since each one collapsed, failed or is inconclusive."]
-        if self.value(ranking[0], "balanced_accuracy", self.eps) <= 1 / len(self.run["classes"]):
+        tested_classes = len(self.run["classes"]) - len(self.absent_classes(ranking[0]))
+        if self.value(ranking[0], "balanced_accuracy", self.eps) <= 1 / max(1, tested_classes):
             sentences.append(f"Under attack, no {kind} does better than giving every image the same answer.")
         sentences.append(self._describe(ranking[0], f"The {kind} that held up best, {ranking[0]},"))
         if rivals := [model for model in ranking[1:] if self._overlaps(ranking[0], model)]:
-            sentences.append(f"Its lead over {listed(rivals)} is within the uncertainty of a test set of this size.")
+            source = "a test set of this size"
+            if self.repeats > 1:
+                source += f" and of {self.repeats} repeats"
+            sentences.append(f"Its lead over {listed(rivals)} is within the uncertainty of {source}.")
         return sentences
 
     @property
@@ -46,6 +50,13 @@ class Narrative(Summary):
         if self.has_proofs:
             return "The true robust figure lies between the proved one and the attacked one."
         return "Attacked figures are upper limits: a stronger attack may lower them, and nothing here is a proof."
+
+    def grey_threat(self) -> str:
+        """For the models that take three channels and were given grey images."""
+        if not (models := list(dict.fromkeys(entry["model"] for entry in self.entries if entry.get("grey")))):
+            return ""
+        whose = "the network" if models == self.models else listed(models)
+        return f"Grey images are perturbed in grey: one change for all three channels of {whose}."
 
     def band(self) -> list[str]:
         """A sentence on the model with the most proved, at the largest ε that has any proof."""
@@ -103,6 +114,7 @@ class Narrative(Summary):
             attacks = list(self.run["audit"]["attacks"])
             what = "This is a quick audit, by PGD alone" if attacks == ["pgd"] else f"Only {listed(attacks)} ran"
             notes.append(f"{what}. The standard attacks may break more images, so these figures may be too good.")
+        notes += self._class_cautions()
         left_out = [entry["left_out_as_trained_on"] for entry in self.entries]
         if None in left_out:
             notes.append(
@@ -114,6 +126,25 @@ class Narrative(Summary):
                 f"{max(left_out)} images were left out because the model has learned from them or their group."
             )
         return notes
+
+    def _class_cautions(self) -> list[str]:
+        notes = []
+        for model in self.models:
+            if absent := self.absent_classes(model):
+                where = f"For {model}, no" if self.run.get("multi_label") else "No"
+                if any(entry["class_images"][name] for entry in self.of(model) for name in absent):
+                    where = "In some repeats, no"
+                notes.append(
+                    f"{where} test image has the class {' or '.join(absent)}. The figures say nothing about such "
+                    "images, and balanced accuracy counts only the classes that are there."
+                )
+        if len(self.run["classes"]) > 2 and (positive := self.run["positive"]) is not None:
+            notes.append(
+                f"Specificity is the share of the other classes' images that are not called {positive}. Under attack, "
+                f"any of them that does not keep its own class counts as called {positive}, since it might be pushed "
+                "there. So attacked specificity errs against the model, and the true figure may be higher."
+            )
+        return list(dict.fromkeys(notes))
 
     def _describe(self, model: str, subject: str, disease: str | None = None) -> str:
         def hundred(metric: str, eps: float) -> str:
@@ -132,10 +163,4 @@ class Narrative(Summary):
         )
 
     def _overlaps(self, leader: str, other: str) -> bool:
-        is_paired = not self.results.comparisons.empty
-        rows = self.results.comparisons if is_paired else self.results.summary
-        rows = rows[(rows.test == "worst") & (rows.metric == "balanced_accuracy") & (rows.eps == self.eps)]
-        if is_paired:
-            pair = rows[rows.model.isin([leader, other]) & rows.against.isin([leader, other])].iloc[0]
-            return bool(pair.ci_low <= 0 <= pair.ci_high)
-        return bool(rows.ci_low[rows.model == leader].mean() <= rows.ci_high[rows.model == other].mean())
+        return not self.difference(leader, other, "balanced_accuracy", self.eps).low > 0

@@ -35,7 +35,7 @@ def render(results: Results) -> str:
         metric_names=METRIC_NAMES,
         curves={test: figures.robustness_figure(summary, test) for test in tests},
         band_figure=figures.robustness_figure(summary, "proved") if summary.has_proofs else None,
-        smoothing=None if results.smoothing.empty else (smoothing.caption(results), smoothing.table(results)),
+        smoothing=None if results.smoothing.empty else (smoothing.caption(summary), smoothing.table(summary)),
         training_figure=None if results.training.empty else figures.training_figure(summary),
         examples={model: [_show(e) for e in found[:_EXAMPLES_PER_MODEL]] for model, found in results.examples.items()},
     )

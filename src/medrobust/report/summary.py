@@ -1,10 +1,12 @@
 """The results pooled over repeats, and in small tables, for the page and the terminal."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
+from medrobust.evaluation.intervals import Estimate
 from medrobust.evaluation.results import Results
 from medrobust.threat import Threat
 
@@ -48,6 +50,13 @@ class Summary:
         self._pooled = grouped.agg(
             value=("value", "mean"), spread=("value", "std"), low=("ci_low", "mean"), high=("ci_high", "mean")
         ).reset_index()
+        self.is_hardening = self.run.get("call", {}).get("function") == "harden"
+        self._differences = {
+            (row["model"], row["against"], row["test"], row["eps"], row["metric"]): Estimate(
+                row["difference"], row["ci_low"], row["ci_high"]
+            )
+            for row in results.comparisons.to_dict("records")
+        }
         self._curves: dict[tuple[str, str, str], pd.DataFrame] = {}
         if self.repeats > 1:
             self._pooled["low"] = self._pooled.value - self._pooled.spread
@@ -69,6 +78,19 @@ class Summary:
 
     def of(self, model: str) -> list[dict[str, Any]]:
         return [entry for entry in self.entries if entry["model"] == model]
+
+    def absent_classes(self, model: str) -> list[str]:
+        """Those that some repeat has no test image of."""
+        counts = [entry["class_images"] for entry in self.of(model)]
+        return [name for name in self.run["classes"] if not all(images[name] for images in counts)]
+
+    def difference(self, model: str, against: str, metric: str, eps: float) -> Estimate:
+        """The first model less the second, with the paired interval. NaN if they have no repeat in common."""
+        figure = ("worst" if eps else "clean", eps, metric)
+        if (against, model, *figure) in self._differences:
+            value, low, high = self._differences[against, model, *figure]
+            return Estimate(0 - value, 0 - high, 0 - low)  # -value would be printed as -0.0
+        return self._differences.get((model, against, *figure), Estimate(math.nan, math.nan, math.nan))
 
     def collapses(self, model: str) -> int:
         return sum(entry["collapsed"] for entry in self.of(model))
@@ -117,7 +139,10 @@ class Summary:
     def headline_table(self) -> Table:
         others = ["sensitivity", "specificity"] if "sensitivity" in self.metrics else ["accuracy"]
         columns = [("balanced_accuracy", 0.0, "worst"), ("balanced_accuracy", self.eps, "worst")]
-        columns += [("balanced_accuracy", self.eps, "proved")] * self.has_proofs
+        if self.has_proofs:
+            columns.append(("balanced_accuracy", self.eps, "proved"))
+        if self.is_hardening and "sensitivity" in self.metrics:
+            columns.append(("sensitivity", 0.0, "worst"))
         columns += [(metric, self.eps, "worst") for metric in others]
         header = [
             f"{METRIC_NAMES[metric]}, {'proved' if test == 'proved' else 'attacked' if eps else 'clean'}"

@@ -12,8 +12,9 @@ import torch
 from medrobust import ranks
 from medrobust.errors import InputError
 from medrobust.evaluation.audit import audit_model
+from medrobust.evaluation.comparing import Scorecard, compare_repeats, scorecard
 from medrobust.evaluation.proving import SoundnessError
-from medrobust.evaluation.results import Results, tabulate
+from medrobust.evaluation.results import Results, combine, tabulate
 from medrobust.evaluation.selecting import Selection, select_cases
 from medrobust.evaluation.settings import AuditSettings
 from medrobust.evaluation.subject import Subject
@@ -32,7 +33,14 @@ class Failure(NamedTuple):
     cause: str
 
 
-Outcome = Results | Failure
+class Audited(NamedTuple):
+    model: str
+    repeat: int
+    results: Results
+    scorecard: Scorecard
+
+
+Outcome = Audited | Failure
 Portion = Callable[[int], AbstractContextManager[None]]
 """Counts the block as a model's training (0) or its audit (1), for the time estimate."""
 
@@ -80,12 +88,18 @@ def announce(outcome: Outcome, done: int, total: int, whole: Task, progress: Pro
         progress.say(f"Finished {done} of {total} models, {whole.remaining}".rstrip(", "), "bold")
 
 
-def sort_outcomes(outcomes: Sequence[Outcome]) -> tuple[list[Results], list[dict[str, Any]]]:
-    parts = [outcome for outcome in outcomes if not isinstance(outcome, Failure)]
+def collect(outcomes: Sequence[Outcome]) -> tuple[Results, list[dict[str, Any]]]:
+    """The tables of the finished models, with the methods compared; and the failures."""
+    audited = [outcome for outcome in outcomes if isinstance(outcome, Audited)]
     failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
-    if not parts:
+    if not audited:
         raise InputError(f"Every model of the study failed. For {failures[0].model}: {failures[0].cause}")
-    return parts, [failure._asdict() for failure in failures]
+    cards: dict[str, dict[int, Scorecard]] = {}
+    for outcome in audited:
+        cards.setdefault(outcome.model, {})[outcome.repeat] = outcome.scorecard
+    results = combine([outcome.results for outcome in audited], {})
+    results.comparisons = compare_repeats(cards)
+    return results, [failure._asdict() for failure in failures]
 
 
 def costs(entry: Entry, settings: AuditSettings) -> tuple[float, float]:
@@ -99,7 +113,7 @@ def costs(entry: Entry, settings: AuditSettings) -> tuple[float, float]:
 
 def _train_and_audit(
     entry: Entry, settings: AuditSettings, device: torch.device, progress: Progress, portion: Portion
-) -> Results:
+) -> Audited:
     name, repeat, title, job, folder = entry
     with portion(0):
         trained = job.run(folder, device, progress, title)
@@ -117,4 +131,5 @@ def _train_and_audit(
         "collapsed": trained.collapsed,
     }
     history = pd.DataFrame([{"model": name, "repeat": repeat, **epoch} for epoch in trained.history])
-    return replace(tabulate(name, repeat, findings, settings, facts), training=history)
+    results = replace(tabulate(name, repeat, findings, settings, facts), training=history)
+    return Audited(name, repeat, results, scorecard(findings))
