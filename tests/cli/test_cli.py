@@ -116,7 +116,8 @@ def test_a_state_dict_is_audited_beside_our_own_model_as_a_gate(run, trained, ph
     assert code == 2
     assert "theirs.ckpt does not say how its input was normalised" in err
 
-    command = *command, "--normalise", "0.5/0.25", "--classes", "normal,nodule", "--require", "sensitivity@1/255>=0.3"
+    command = *command, "--normalise", "0.5/0.25", "--classes", "normal,nodule"
+    command = *command, "--require", "estimate:sensitivity@1/255>=0.3"
     code, out, _ = run(*command)
     assert (code, "Met by theirs" in out, "same patients" in out) == (0, True, True)
     assert not pd.read_csv(tmp_path / "audit" / "comparisons.csv").difference.any()

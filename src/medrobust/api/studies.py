@@ -26,7 +26,7 @@ from medrobust.threat import Threat
 from medrobust.training.methods import default_size, prepared_for
 from medrobust.training.recipe import THESIS_EPS, Choices
 
-_DEMO_ITERATIONS = 200
+_DEMO_ITERATIONS = 40
 
 
 def study(

@@ -151,7 +151,7 @@ def hardening_sentences(summary: Summary) -> list[str]:
         return []
     images = summary.results.images
     before, after = (
-        rows.verdict.ne("wrong").groupby(rows.label).mean()
+        rows.verdict.ne("wrong").astype(float).groupby(rows.label).mean()
         for rows in (images[images.model == "before"], images[images.model == "after"])
     )
     changes, name, interval = after - before, summary.run["positive"], ""
