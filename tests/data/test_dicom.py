@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -5,7 +7,7 @@ import pydicom
 import pytest
 import torch
 from pydicom import uid
-from pydicom.pixels import apply_modality_lut, apply_voi_lut
+from pydicom.pixels import apply_modality_lut, apply_presentation_lut, apply_voi_lut
 
 import medrobust as mr
 
@@ -62,6 +64,97 @@ def test_ct_is_rescaled_and_then_windowed_as_the_standard_says(tmp_path, side):
 def test_lookup_tables_agree_with_pydicom(shared, name, transform):
     file = pydicom.dcmread(path := shared / "inputs" / "dicom" / name)
     assert_shows(path, transform(file.pixel_array, file) / 65535)
+
+
+def lookup(first, entries, vr="US", bits=16):
+    item = pydicom.Dataset()
+    item.add_new("LUTDescriptor", vr, [len(entries) % 65536, first, bits])
+    item.add_new("LUTData", "OW", np.asarray(entries, "<u2").tobytes())
+    return [item]
+
+
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
+@pytest.mark.parametrize(
+    ("dtype", "intercept", "first", "vr"),
+    [
+        (np.uint16, -1024, -1024, "SS"),
+        (np.uint16, -1024, 65536 - 1024, "US"),  # as a converter from an implicit VR writes it
+        (np.int16, -1024, -1024, "SS"),
+        (np.int16, 40000, 40000, "US"),
+        (np.uint16, 40000, 40000, "US"),
+    ],
+)
+def test_a_voi_table_starts_below_zero_if_its_input_can(tmp_path, syntax, dtype, intercept, first, vr):
+    elements = {
+        "RescaleSlope": 1,
+        "RescaleIntercept": intercept,
+        "VOILUTSequence": lookup(first, 16 * np.r_[:4096], vr),
+    }
+    assert_shows(write_dicom(tmp_path / "a", ramp().astype(dtype), syntax=syntax, **elements), 16 * ramp() / 65535)
+
+
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
+def test_a_modality_table_takes_the_sign_of_the_pixels_and_gives_none(tmp_path, syntax):
+    modality, voi = lookup(-1000, 40000 + np.r_[:2000], "SS"), lookup(40000, np.r_[:40000])
+    stored = ramp().astype(np.int16) - 1000
+    path = write_dicom(tmp_path / "a", stored, syntax=syntax, ModalityLUTSequence=modality, VOILUTSequence=voi)
+    assert_shows(path, ramp() / 65535)
+
+
+def test_a_negative_slope_turns_the_range_round(tmp_path):
+    scale = {"RescaleSlope": -2, "RescaleIntercept": 100}
+    assert_shows(write_dicom(tmp_path / "a", ramp(), **scale), 1 - ramp() / 4095)
+    assert_shows(write_dicom(tmp_path / "a", ramp(), 12, "MONOCHROME1", **scale), ramp() / 4095)
+
+
+@pytest.mark.parametrize("side", [40, 300])
+@pytest.mark.parametrize("interpretation", ["MONOCHROME1", "MONOCHROME2"])
+def test_padding_is_black_whatever_the_window(tmp_path, side, interpretation):
+    stored = ramp(0, side)
+    shades = stored / 2000 if interpretation == "MONOCHROME2" else 1 - stored / 2000
+    for ends in ([700], [700, 900], [900, 700]):
+        elements = dict(zip(["PixelPaddingValue", "PixelPaddingRangeLimit"], ends, strict=False))
+        path = write_dicom(tmp_path / "a", stored, 12, interpretation, **elements)
+        assert_shows(path, np.where((stored >= min(ends)) & (stored <= max(ends)), 0, shades), window=(1000, 2000))
+
+
+def test_padding_may_be_negative_or_not_a_number(tmp_path):
+    file = pydicom.dcmread(write_dicom(path := tmp_path / "a", np.array([[-2000, 0]], np.int16)))
+    for vr, value in (("SS", -2000), ("US", 65536 - 2000)):
+        file.add_new("PixelPaddingValue", vr, value)
+        file.save_as(path)
+        assert_shows(path, [[0, 2048 / 4095]])
+    del file.PixelData, file.PixelPaddingValue, file.BitsStored, file.HighBit, file.PixelRepresentation
+    for value in (np.nan, 9e9):
+        file.BitsAllocated, file.FloatPixelPaddingValue = 32, value
+        file.FloatPixelData = np.array([value, 0.25], "<f4").tobytes()
+        file.save_as(path)
+        assert_shows(path, [[0, 0.25]])
+
+
+@pytest.mark.parametrize("interpretation", ["MONOCHROME1", "MONOCHROME2"])
+def test_a_presentation_table_has_the_last_word(tmp_path, interpretation):
+    stored, curve = np.array([[0, 1365, 2730, 4095]], np.uint16), lookup(0, 1023 * np.linspace(1, 0, 256) ** 2, bits=10)
+    path = write_dicom(tmp_path / "a", stored, 12, interpretation, PresentationLUTSequence=curve)
+    assert_shows(path, np.array([[1023, 454, 113, 0]]) / 1023)
+    assert_shows(path, apply_presentation_lut(stored, pydicom.dcmread(path)) / 1023)
+
+
+def test_reading_silences_nothing_for_the_rest_of_the_process(tmp_path):
+    write_dicom(tmp_path / "normal" / "a.dcm", ramp())
+    code = """
+import logging, sys, warnings, medrobust as mr
+mr.load_dataset(sys.argv[1], size=8)
+assert not [each for each in warnings.filters if "pydicom" in str(each) or "PIL" in str(each)]
+assert logging.getLogger("pydicom").isEnabledFor(logging.WARNING)
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+def test_a_header_links_a_patient_however_it_is_written(tmp_path):
+    for number, (split, patient) in enumerate([("train", "ab7"), ("train", "ab8"), ("test", "AB7"), ("test", "x")]):
+        write_dicom(tmp_path / split / "normal" / f"{number}.dcm", ramp(number), PatientID=patient)
+    assert mr.load_dataset(tmp_path, size=8).split("train").rows.group.tolist() == ["ab8"]
 
 
 def test_every_single_frame_that_pydicom_ships_decodes():

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from medrobust.data.copies import THUMBNAIL, copy_numbers
-from medrobust.data.decode import to_unit
+from medrobust.data.decode import quiet_decoders, to_unit
 from medrobust.data.digests import digest
 from medrobust.data.preparing import Preparation, Prepared, prepare_all
 from medrobust.data.source import Source
 from medrobust.files import read_json, replacing, write_json
 from medrobust.progress import Progress
 
-_VERSION = 2  # of the decoding and of the layout; raise it when either changes
+_VERSION = 3  # of the decoding and of the layout; raise it when either changes
 _INDEX = np.dtype(
     [("end", "i8"), ("channels", "u1"), ("bytes", "u1"), ("original", "S32"), ("picture", "S32"), ("copy", "i8")]
 )
@@ -94,7 +94,8 @@ def _can_now_be_read(source: Source, store: Store, preparation: Preparation) -> 
     if not store.problems:
         return False
     failed = ((original, "") for slot, original in enumerate(source.originals()) if slot in store.problems)
-    return any(isinstance(result, Prepared) for result in prepare_all(failed, preparation))
+    with quiet_decoders():
+        return any(isinstance(result, Prepared) for result in prepare_all(failed, preparation))
 
 
 def _build(stem: Path, source: Source, preparation: Preparation, progress: Progress) -> None:
@@ -106,6 +107,7 @@ def _build(stem: Path, source: Source, preparation: Preparation, progress: Progr
         pixels_path.open("wb") as pixels,
         thumbnails_path.open("wb") as thumbnails,
         progress.task("Decoding images", len(index)) as task,
+        quiet_decoders(),
     ):
         items = zip(source.originals(), source.rows.image, strict=True)
         for slot, result in enumerate(prepare_all(items, preparation)):

@@ -3,7 +3,8 @@
 import io
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,8 +28,15 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
 
-warnings.filterwarnings("ignore", "Corrupt EXIF data", module="PIL")
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is lower
+
+@contextmanager
+def quiet_decoders() -> Iterator[None]:
+    """Real files break their standards in small ways. Filters are shared, so enter this outside the threads."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="pydicom")
+        warnings.filterwarnings("ignore", "Corrupt EXIF data", module="PIL")
+        warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is lower
+        yield
 
 
 class Decoded(NamedTuple):

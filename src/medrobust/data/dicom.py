@@ -1,9 +1,7 @@
 """A DICOM file's one frame, as a viewer would first show it. PS3.3 C.11 of the standard has the steps."""
 
 import io
-import logging
 import struct
-import warnings
 import zlib
 from typing import Any
 
@@ -20,10 +18,6 @@ from medrobust.data.shades import shaded, through
 
 _HOUNSFIELD = Window(1023.5, 4095)
 _J2K = b"\xff\x4f\xff\x51"
-
-# Real files break the standard in small ways, and each failed decoder is logged with a traceback.
-warnings.filterwarnings("ignore", module="pydicom")
-logging.getLogger("pydicom").setLevel(logging.CRITICAL)
 
 
 def decode_dicom(content: bytes, window: Window | None) -> tuple[NDArray[Any], str]:
@@ -80,31 +74,60 @@ def _stored(file: pydicom.Dataset) -> NDArray[Any]:
 
 
 def _shown(file: pydicom.Dataset, stored: NDArray[Any], window: Window | None) -> NDArray[Any]:
+    padding = _padding(file, stored)
     if file.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(stored, file)[..., :3]
+        colours[padding] = 0
         # A table of 8-bit colours is often kept in 16-bit words.
         return colours.astype(np.uint8) if file.RedPaletteColorLookupTableDescriptor[2] == 8 else colours
     if stored.ndim == 3:
         top = 2**file.BitsStored - 1
         shown = stored if top == 255 and stored.dtype == np.uint8 else shaded(stored, lambda values: values / top)
     else:
-        is_negative = file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE"
-        shown = shaded(stored, lambda values: abs(is_negative - _brightness(file, values, window).clip(0, 1)))
+        if stored.dtype.kind == "f" and padding.any():  # it may be NaN, or lie outside the range that is checked
+            stored = np.where(padding, 0 if padding.all() else stored[~padding][0], stored)
+        shown = shaded(stored, lambda values: _presented(file, _brightness(file, values, window).clip(0, 1)))
+        shown[padding] = 0
     # An 8-bit file that went through unchanged keeps its own grey levels.
     is_8_bit = shown.dtype == np.uint16 and stored.dtype.itemsize == 1 and not (shown % 257).any()
     return (shown // 257).astype(np.uint8) if is_8_bit else shown
 
 
+def _padding(file: pydicom.Dataset, stored: NDArray[Any]) -> NDArray[Any]:
+    """A mask of the pixels that are no part of the image, and are shown black (C.7.5.1.1.2)."""
+    kind = next(kind for kind in ("", "Float", "DoubleFloat") if f"{kind}PixelData" in file)
+    ends = [file.get(f"{kind}PixelPadding{name}") for name in ("Value", "RangeLimit")]
+    if ends[0] is None or stored.ndim == 3:
+        return np.zeros(stored.shape[:2], bool)
+    limits = [end if kind else _word(end, signed=file.PixelRepresentation == 1) for end in ends if end is not None]
+    if np.isnan(limits).any():
+        return np.asarray(np.isnan(stored))
+    return np.asarray((stored >= min(limits)) & (stored <= max(limits)))
+
+
+def _presented(file: pydicom.Dataset, brightness: NDArray[Any]) -> NDArray[Any]:
+    """A presentation table spans the whole range of brightness, and its entries are final (C.11.6.1)."""
+    if file.get("PresentationLUTSequence"):
+        entries, top = _entries(file.PresentationLUTSequence[0], file)
+        return np.asarray(entries[np.rint(brightness * (len(entries) - 1)).astype(int)] / top)
+    if file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE":
+        return np.asarray(1 - brightness)
+    return brightness
+
+
 def _brightness(file: pydicom.Dataset, stored: NDArray[Any], window: Window | None) -> NDArray[Any]:
     scale, voi = _holder(file, "PixelValueTransformationSequence"), _holder(file, "FrameVOILUTSequence")
+    span = _stored_span(file)
     if is_tabled := bool(scale.get("ModalityLUTSequence")):
-        values, top = _looked_up(scale.ModalityLUTSequence[0], stored, file)
+        values, top = _looked_up(scale.ModalityLUTSequence[0], stored, span, file)
+        span = np.array([0, top])
     else:
-        values = stored * float(scale.get("RescaleSlope") or 1) + float(scale.get("RescaleIntercept") or 0)
+        slope, intercept = float(scale.get("RescaleSlope") or 1), float(scale.get("RescaleIntercept") or 0)
+        values, span = stored * slope + intercept, np.sort(span * slope + intercept)
     if window:
         return through(window, values)
     if voi.get("VOILUTSequence"):
-        return np.asarray(np.divide(*_looked_up(voi.VOILUTSequence[0], values, file)))
+        return np.asarray(np.divide(*_looked_up(voi.VOILUTSequence[0], values, span, file)))
     centre, width = (np.ravel(voi.get(name))[0] for name in ("WindowCenter", "WindowWidth"))
     if centre not in (None, "") and width not in (None, "") and float(width) > 0:
         return _windowed(values, float(centre), float(width), voi.get("VOILUTFunction"))
@@ -116,8 +139,15 @@ def _brightness(file: pydicom.Dataset, stored: NDArray[Any], window: Window | No
         if not 0 <= values.min() <= values.max() <= 1:
             raise ValueError("its floating-point pixels have no known range; give one with --window")
         return values
+    return np.asarray((values - span[0]) / (span[1] - span[0]))
+
+
+def _stored_span(file: pydicom.Dataset) -> NDArray[Any]:
+    """The lowest and the highest value that a pixel could have."""
+    if "PixelData" not in file:
+        return np.array([-np.inf, np.inf])
     lowest = -(2 ** (file.BitsStored - 1)) * file.PixelRepresentation
-    return np.asarray((stored - lowest) / (2**file.BitsStored - 1))
+    return np.array([lowest, lowest + 2**file.BitsStored - 1], np.float64)
 
 
 def _windowed(values: NDArray[Any], centre: float, width: float, function: str | None) -> NDArray[Any]:
@@ -127,15 +157,31 @@ def _windowed(values: NDArray[Any], centre: float, width: float, function: str |
     return through(Window(centre, width) if is_exact else Window(centre - 0.5, max(width - 1, 1e-9)), values)
 
 
-def _looked_up(item: pydicom.Dataset, values: NDArray[Any], file: pydicom.Dataset) -> tuple[NDArray[Any], int]:
-    """The table's entries for these values, and the highest entry that it could hold."""
-    count, first, bits = item.LUTDescriptor
-    entries = item.LUTData
+def _looked_up(
+    item: pydicom.Dataset, values: NDArray[Any], span: NDArray[Any], file: pydicom.Dataset
+) -> tuple[NDArray[Any], int]:
+    """The table's entries for these values, which could lie anywhere in `span`, and its highest possible entry."""
+    entries, top = _entries(item, file)
+    # The first value mapped is signed if the table's input can be negative (C.11.1.1.1, C.11.2.1.1). An implicit
+    # VR does not say so, and an explicit one that puts the table out of the input's reach was converted wrongly.
+    first = item.LUTDescriptor[1]
+    if file.file_meta.TransferSyntaxUID.is_implicit_VR or first > span[1] or first + len(entries) <= span[0]:
+        first = _word(first, signed=span[0] < 0)
+    return entries[np.rint(values - first).clip(0, len(entries) - 1).astype(int)], top
+
+
+def _entries(item: pydicom.Dataset, file: pydicom.Dataset) -> tuple[NDArray[Any], int]:
+    """A table's entries, and the highest that it could hold."""
+    count, entries = _word(item.LUTDescriptor[0], signed=False) or 65536, item.LUTData
     if isinstance(entries, bytes):
         word = "<u2" if file.file_meta.TransferSyntaxUID.is_little_endian else ">u2"
-        entries = np.frombuffer(entries, "u1" if len(entries) < 2 * (count or 65536) else word)
-    entries = np.asarray(entries, np.float64).reshape(-1)
-    return entries[np.rint(values - first).clip(0, len(entries) - 1).astype(int)], 2**bits - 1
+        entries = np.frombuffer(entries, "u1" if len(entries) < 2 * count else word)
+    return np.asarray(entries, np.float64).reshape(-1)[:count], 2 ** item.LUTDescriptor[2] - 1
+
+
+def _word(value: int, *, signed: bool) -> int:
+    """The same 16 bits, read with a sign or without."""
+    return (value + 32768) % 65536 - 32768 if signed else value % 65536
 
 
 def _holder(file: pydicom.Dataset, sequence: str) -> pydicom.Dataset:
