@@ -7,12 +7,13 @@ from typing import Any
 
 from medrobust.api.arguments import class_name, each, require_dataset
 from medrobust.data import loading
+from medrobust.data.columns import ColumnError
 from medrobust.data.dataset import Dataset
 from medrobust.data.options import SourceOptions, Window
 from medrobust.errors import require_choice
 from medrobust.progress import Progress
 from medrobust.report.contact_sheet import write_contact_sheet
-from medrobust.report.inventory import inventory
+from medrobust.report.inventory import columns_taken, inventory
 from medrobust.training.recipe import PRESETS
 
 
@@ -26,6 +27,8 @@ def load_dataset(
     image_column: str | None = None,
     label_column: str | None = None,
     group_column: str | None = None,
+    split_column: str | None = None,
+    split_map: str | Sequence[str] | Mapping[Any, str] | None = None,
     sheet: str | None = None,
     where: str | Sequence[str] | None = None,
     map: str | Sequence[str] | Mapping[Any, str] | None = None,
@@ -34,19 +37,44 @@ def load_dataset(
     dataset: str | None = None,
     preset: str = "default",
     skip_bad: bool = False,
+    unseen: bool = False,
     progress: bool | None = None,
     warn: bool = True,
 ) -> Dataset:
     """Open class folders, a label table, a .npz file or a MedMNIST set by name. Images are decoded once, into a cache.
 
-    `size` defaults to a .npz file's own, and otherwise to 224. `positive` names the disease. docs/data.md has the rest.
+    Args:
+        path: The folder, table or file, or a MedMNIST name.
+        size: The side of the square that images are resized to. Default: a .npz file's own, else 224.
+        channels: 1 or 3. Default: 3 if any picture has colour.
+        positive: The class that is the disease.
+        images: The folder of a table's images. Default: the table's own.
+        image_column: The table's column of file names.
+        label_column: Its column of classes, or one-hot columns as "A,B,C". For a multi-label .npz file, the finding.
+        group_column: Its columns of patients or lesions, as "A,B", or "none".
+        split_column: Its column of train, val and test, or "none".
+        split_map: Other values of that column, as "holdout=test" or a dictionary.
+        sheet: The sheet of an Excel workbook.
+        where: Keeps the rows that meet "COLUMN=A,B", "COLUMN!=A" or "COLUMN~PART".
+        map: Makes labels one class, as "mel,bcc=malignant" or a dictionary.
+        uncertain: "drop", or the class that blank, -1 and N/A labels get.
+        window: (centre, width) of the DICOM or 16-bit values to see.
+        dataset: "retinopathy", "isic2019" or "chexpert", if `path` is that download.
+        preset: "thesis" selects a `dataset`'s images as the thesis did.
+        skip_bad: Go on without the files and rows that cannot be used.
+        unseen: States that an audited model with no training record has learned from none of this data.
+        progress: Whether to show progress. Default: on a terminal or in a notebook.
+        warn: Whether to print warnings and the columns taken. The Dataset holds them either way.
     """
     given = dict(locals(), path=str(path))
     del given["progress"], given["warn"]
     require_choice("preset", preset, PRESETS)
-    rules = [f"{raw}={name}" for raw, name in map.items()] if isinstance(map, Mapping) else each(map)
+    rules, split_rules = _rules(map), _rules(split_map)
     columns = image_column, label_column, group_column
-    options = SourceOptions(images, *columns, sheet, each(where), tuple(rules), uncertain, dataset, preset == "thesis")
+    options = SourceOptions(
+        images, *columns, sheet, each(where), rules, uncertain, dataset, preset == "thesis", split_column, split_rules
+    )
+    reporter = Progress(progress, warns=warn)
     data = loading.load(
         Path(path),
         options,
@@ -55,15 +83,38 @@ def load_dataset(
         window=None if window is None else Window.read(window),
         positive=class_name(positive),
         skip_bad=skip_bad,
-        progress=Progress(progress, warns=warn),
+        progress=reporter,
     )
+    if warn and data.source.taken:
+        reporter.say(columns_taken(data))
     paths = {name: Path(given[name]).absolute() for name in ("path", "images") if given[name]}
     # What is not a file is the name of a data set.
-    return replace(data, opened=given | {name: path for name, path in paths.items() if path.exists()} | {"map": rules})
+    given |= {name: path for name, path in paths.items() if path.exists()}
+    return replace(data, unseen=unseen, opened=given | {"map": list(rules), "split_map": list(split_rules)})
+
+
+def reopen_dataset(opened: dict[str, Any], progress: bool | None) -> Dataset:
+    """The data of a stored run, from the arguments that it `opened` it with. The caller compares the digest.
+
+    A run that stored no `split_column` was made when the first column that fitted was taken unasked.
+    """
+    answers: dict[str, Any] = {}
+    while True:
+        try:
+            return load_dataset(**opened | answers, progress=progress)
+        except ColumnError as question:
+            if "split_column" in opened or question.option in answers:
+                raise
+            answers[question.option] = question.first_match
+            Progress(progress).warn(f"{question} The stored run took {question.first_match!r}, and so does this one.")
+
+
+def _rules(given: str | Sequence[str] | Mapping[Any, str] | None) -> tuple[str, ...]:
+    return tuple(f"{old}={new}" for old, new in given.items()) if isinstance(given, Mapping) else each(given)
 
 
 def check(data: Dataset, out: str | Path | None = None) -> dict[str, Any]:
-    """The counts, groups, splits and problems of a data set. With `out`, it draws contact-sheet.png there."""
+    """The counts, columns, groups, splits and problems of a data set. With `out`, it draws contact-sheet.png there."""
     if out is not None:
         write_contact_sheet(require_dataset(data), Path(out) / "contact-sheet.png")
     return inventory(require_dataset(data))

@@ -37,6 +37,8 @@ def check(
 
 
 def _print(data: "mr.Dataset", found: dict[str, Any]) -> None:
+    from medrobust.report.inventory import columns_taken
+
     rows, splits = data.rows, list(found["splits"])
     groups = f"{found['groups']:,} patients or lesions" if found["groups"] else "no patients or lesions named"
     cells = [
@@ -51,8 +53,10 @@ def _print(data: "mr.Dataset", found: dict[str, Any]) -> None:
     )
     if missing := [split for split in ("val", "test") if split not in splits]:
         console().print(f"Training will draw its own {' and '.join(missing)} split, keeping groups together.")
+    if found["columns"]:
+        console().print(columns_taken(data), soft_wrap=True)
     for note in found["notes"]:
-        console().print(note)
+        console().print(note, soft_wrap=True)
     for warning in found["warnings"]:
         if not warning.startswith("Skipped: "):
             console().print(f"Warning: {warning}", style="yellow", soft_wrap=True)

@@ -89,13 +89,16 @@ DATA: Group = {
     "images": _optional(Path, "DIR", "A label table's images. Default: the table's folder."),
     "image_column": _optional(str, "NAME", "The table's column of file names."),
     "label_column": _optional(str, "NAME", "Its column of classes, or one-hot columns as A,B,C."),
-    "group_column": _optional(str, "NAME", "Its column of patients or lesions."),
+    "group_column": _optional(str, "NAME", "Its columns of patients or lesions, as A,B, or none."),
+    "split_column": _optional(str, "NAME", "Its column of train, val and test, or none."),
+    "split_map": _optional(list[str], "A,B=SPLIT", "Read these values of that column as train, val or test."),
     "sheet": _optional(str, "NAME", "The sheet of an Excel workbook."),
     "where": _optional(list[str], "TEST", "Keep rows by COLUMN=A,B or COLUMN!=A or COLUMN~PART."),
     "map": _optional(list[str], "A,B=CLASS", "Make these labels one class. May be repeated."),
     "uncertain": _optional(str, "drop|CLASS", "What becomes of blank, -1 and N/A labels."),
     "window": _optional(str, "CENTRE,WIDTH", "The range of DICOM or 16-bit values to see, as in 40,400."),
     "skip_bad": _flag("--skip-bad", "Go on without the files and rows that cannot be used."),
+    "unseen": _flag("--unseen", "State that a model with no training record has learned from none of this data."),
 }
 
 

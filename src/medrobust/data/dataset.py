@@ -26,6 +26,7 @@ class Dataset:
     rows: pd.DataFrame = field(repr=False)
     """`image`, `label`, `group` and `split` as the source gave them; the digests `original` and `picture`;
     `copy`, which copies of one picture share; `unit`, which rows that must stay together share;
+    `marked_as_trained`, if the data puts it, its patient or a copy in an earlier split;
     and `slot`, the place in the store."""
     classes: tuple[str, ...]
     positive: str | None
@@ -38,6 +39,8 @@ class Dataset:
     source: Source = field(repr=False)
     opened: dict[str, Any] | None = field(default=None, repr=False)
     """What `load_dataset` was given."""
+    unseen: bool = field(default=False, repr=False)
+    """The user's word that a model with no record has learned from none of it."""
 
     def __len__(self) -> int:
         return len(self.rows)

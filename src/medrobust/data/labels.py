@@ -13,28 +13,28 @@ _UNCERTAIN = NOT_KNOWN | {"-1", "uncertain"}
 _ON, _OFF = {"1", "true", "x", "yes"}, {"0", "false", "no", ""}
 
 
+def whole_number(text: str) -> str:
+    """1.0, 1,0 and 1.00E+00 are 1. Any other text stays as it is."""
+    if not re.fullmatch(r"-?\d+([.,]0+|([.,]\d+)?[eE][+-]0\d)", text):
+        return text
+    number = float(text.replace(",", "."))
+    return str(int(number)) if number.is_integer() else text
+
+
 def tidy(labels: "pd.Series[str]") -> "pd.Series[str]":
-    """1.0, 1,0 and 1.00E+00 are 1."""
-
-    def whole(label: str) -> str:
-        if not re.fullmatch(r"-?\d+([.,]0+|([.,]\d+)?[eE][+-]0\d)", label):
-            return label
-        number = float(label.replace(",", "."))
-        return str(int(number)) if number.is_integer() else label
-
-    return labels.map({label: whole(label) for label in labels.unique()}).astype(str)
+    return labels.map({label: whole_number(label) for label in labels.unique()}).astype(str)
 
 
-def mapping(rules: Sequence[str]) -> dict[str, str]:
+def mapping(rules: Sequence[str], option: str = "--map", example: str = "mel,bcc=malignant") -> dict[str, str]:
     """Each raw label's class, from rules such as `mel,bcc=malignant`."""
     classes: dict[str, str] = {}
     for rule in rules:
         raw, equals, name = (part.strip() for part in rule.rpartition("="))
         if not equals or not name:
-            raise InputError(f"Cannot read --map {rule!r}. Write LABEL,LABEL=CLASS, as in mel,bcc=malignant.")
+            raise InputError(f"Cannot read {option} {rule!r}. Write OLD,OLD=NEW, as in {example}.")
         for label in tidy(pd.Series([part.strip() for part in raw.split(",")])):
             if classes.setdefault(label.casefold(), name) != name:
-                raise InputError(f"--map gives the label {label!r} two classes.")
+                raise InputError(f"{option} gives {label!r} two meanings.")
     return classes
 
 

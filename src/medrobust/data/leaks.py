@@ -1,13 +1,15 @@
 """Keeping a patient, or a picture, on one side of a split."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from medrobust.data.identifiers import keys
+
 _RANK = {"": 0, "train": 0, "val": 1, "test": 2}
-_LINKS = ("picture", "copy", "group", "patient")
 
 
 def components(count: int, first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
@@ -20,21 +22,41 @@ def components(count: int, first: NDArray[Any], second: NDArray[Any]) -> NDArray
     return csgraph.connected_components(links, directed=False)[1]
 
 
+def linked(links: Iterable["pd.Series[Any]"], count: int) -> NDArray[Any]:
+    """A number for each of `count` rows, shared by rows with equal values in one of `links`, indexed by row."""
+    pairs = []
+    for values in links:
+        given = values[values.ne("")]
+        _, first, numbers = np.unique(pd.factorize(given)[0], return_index=True, return_inverse=True)
+        rows = given.index.to_numpy()
+        pairs.append((rows, rows[first][numbers]))
+    first, second = map(np.concatenate, zip(*pairs, strict=True))
+    return components(count, first, second)
+
+
 def units(rows: pd.DataFrame) -> NDArray[Any]:
     """A number for each row, shared by rows that are linked through a group, a patient or a picture."""
-    pairs = []
-    for values in (rows[name] for name in _LINKS if name in rows):
-        given = np.flatnonzero(values.ne(""))
-        _, first, numbers = np.unique(pd.factorize(values)[0][given], return_index=True, return_inverse=True)
-        pairs.append((given, given[first][numbers]))
-    first, second = map(np.concatenate, zip(*pairs, strict=True))
-    return components(len(rows), first, second)
+    rows = rows.reset_index(drop=True)
+    pictures = [rows[name] for name in ("picture", "copy") if name in rows]
+    return linked([*pictures, *(keys(rows[name]) for name in ("group", "patient") if name in rows)], len(rows))
+
+
+def marked_as_trained(rows: pd.DataFrame, declared: pd.DataFrame) -> "pd.Series[bool]":
+    """The training rows, and the held-out rows whose patient or picture the data also puts in an earlier split.
+
+    `declared` has the `group` and `split` of all that the data lists, whether or not it is among `rows`.
+    """
+    marked, groups = rows.split.eq("train"), keys(rows.group)
+    for sides, earlier in ((["val"], ["train"]), (["", "test"], ["train", "val"])):
+        known = set(keys(declared.group[declared.split.isin(earlier)])) - {""}
+        is_earlier = rows.split.isin(earlier) | groups.isin(known)
+        marked |= rows.split.isin(sides) & rows.unit.isin(rows.unit[is_earlier])
+    return marked
 
 
 def remove_leaks(rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     """Drop pictures with two labels, and whatever a later split also holds. The test set loses nothing to a leak."""
     warnings = []
-    rows = rows.assign(unit=units(rows))
     # Not by `picture`: two different images can become one when made very small.
     conflicting = rows.groupby("copy").label.transform("nunique") > 1
     if conflicting.any():
@@ -44,7 +66,8 @@ def remove_leaks(rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     leaking = rank < rank.groupby(rows.unit).transform("max")
     if leaking.any():
         warnings.append(
-            f"Left out {_some(rows[leaking])} from the training side: the same group or picture is held out."
+            f"Left out {_some(rows[leaking])} from the training side: the same group or picture is held out. "
+            "An audit of a model that may have learned from them leaves out those held-out images."
         )
     return rows[~leaking].reset_index(drop=True), warnings
 

@@ -12,7 +12,8 @@ from medrobust.data.cache import Store, open_store
 from medrobust.data.classes import find_positive, ordered
 from medrobust.data.dataset import Dataset
 from medrobust.data.folders import read_folders
-from medrobust.data.leaks import remove_leaks
+from medrobust.data.identifiers import keys, one_spelling
+from medrobust.data.leaks import marked_as_trained, remove_leaks, units
 from medrobust.data.npz import read_npz
 from medrobust.data.options import SourceOptions, Window
 from medrobust.data.preparing import Preparation
@@ -61,7 +62,11 @@ def load(
         advice = "" if rows.empty else " Fix them, or go on without them with --skip-bad."
         raise InputError(listing(f"{path} has {len(problems)} problem{'s' * (len(problems) > 1)}.{advice}", problems))
 
-    rows, warnings = remove_leaks(_with_patients(_with_digests(rows, store), store))
+    rows = _with_patients(_with_digests(rows, store), store)
+    rows["unit"] = units(rows)
+    declared = source.rows if source.declared is None else source.declared
+    rows["marked_as_trained"] = marked_as_trained(rows, declared) & source.has_real_splits
+    rows, warnings = remove_leaks(rows)
     if rows.empty:
         raise InputError(f"{path} has no usable images. {' '.join(warnings)}")
     warnings = [*source.warnings, *warnings, *_absent_classes(rows, classes), *_flatness(rows, store)]
@@ -111,10 +116,10 @@ def _with_digests(rows: pd.DataFrame, store: Store) -> pd.DataFrame:
 def _with_patients(rows: pd.DataFrame, store: Store) -> pd.DataFrame:
     """A header's patient links images whatever their groups say, and is the group of those that have none."""
     patients = pd.Series(np.array(store.patients, object)[rows.slot.to_numpy()], index=rows.index, dtype=str)
-    patients = patients.mask(patients.str.lower().isin(_PLACEHOLDERS), "")
+    patients = patients.mask(keys(patients).isin(_PLACEHOLDERS), "")
     if patients[patients != ""].nunique() == 1 and patients.ne("").sum() > 0.5 * len(rows):
         patients[:] = ""  # one ID for all is what an anonymiser left
-    return rows.assign(patient=patients, group=rows.group.mask(rows.group == "", patients))
+    return rows.assign(patient=patients, group=one_spelling(rows.group.mask(rows.group == "", patients)))
 
 
 def _absent_classes(rows: pd.DataFrame, classes: list[str]) -> list[str]:

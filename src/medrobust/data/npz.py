@@ -18,10 +18,10 @@ from medrobust.data.formats import require_few_pixels
 from medrobust.data.labels import mapped
 from medrobust.data.medmnist import facts_of
 from medrobust.data.options import SourceOptions
-from medrobust.data.source import Source, stamp_files
+from medrobust.data.source import SPLIT_NAMES, Source, some, stamp_files
 from medrobust.errors import InputError
 
-_SPLITS = ("train", "val", "test")
+_PARTS = ("images", "labels", "groups", "ids")
 
 
 def read_npz(path: Path, options: SourceOptions) -> Source | None:
@@ -31,7 +31,8 @@ def read_npz(path: Path, options: SourceOptions) -> Source | None:
     facts = facts_of(path)
     with _reading(path), zipfile.ZipFile(path) as archive:
         keys = {name.removesuffix(".npy") for name in archive.namelist()}
-        splits = [split for split in _SPLITS if f"{split}_images" in keys]
+        prefixes = sorted(key.removesuffix("_images") for key in keys if key.endswith("_images"))
+        splits = [prefix for name in SPLIT_NAMES for prefix in prefixes if prefix.lower() == name]
         if not splits:
             raise ValueError(f"it has no train_images or test_images, only {', '.join(sorted(keys)) or 'nothing'}")
         shapes = {split: _image_shape(archive, split) for split in splits}
@@ -63,9 +64,14 @@ def read_npz(path: Path, options: SourceOptions) -> Source | None:
                 yield from _stream(archive, f"{split}_images")
 
     size = max(shapes[splits[0]][1:3])
-    return Source(
-        rows, originals, stamp_files(path.parent, [path.name]), size, classes, positive, synthetic="synthetic" in keys
-    )
+    source = Source(rows, originals, stamp_files(path.parent, [path.name]), size, classes, positive)
+    source.synthetic, source.has_real_splits = "synthetic" in keys, bool(rows.split.ne("train").any())
+    if unread := keys - {"class_names", "synthetic", *(f"{split}_{part}" for split in splits for part in _PARTS)}:
+        source.warnings.append(
+            f"Arrays of {path} were not read: {some(sorted(unread), 30)}. Those that are read are named like "
+            "train_images, val_labels, test_groups (the patients) and test_ids."
+        )
+    return source
 
 
 @contextmanager
@@ -79,7 +85,11 @@ def _reading(path: Path) -> Iterator[None]:
 def _rows(archive: zipfile.ZipFile, keys: set[str], split: str, count: int, finding: int | None) -> pd.DataFrame:
     if f"{split}_labels" not in keys:
         raise ValueError(f"it has {split}_images but no {split}_labels")
-    columns: dict[str, object] = {"image": [f"{split}/{row}" for row in range(count)], "group": "", "split": split}
+    columns: dict[str, object] = {
+        "image": [f"{split}/{row}" for row in range(count)],
+        "group": "",
+        "split": SPLIT_NAMES[split.lower()],
+    }
     for column, key in (("label", f"{split}_labels"), ("group", f"{split}_groups"), ("image", f"{split}_ids")):
         if key in keys:
             values = _array(archive, key)

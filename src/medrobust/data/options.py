@@ -38,8 +38,19 @@ class SourceOptions:
     uncertain: str | None = None
     dataset: str | None = None
     as_in_thesis: bool = False
+    split_column: str | None = None
+    split_map: tuple[str, ...] = ()
 
     def refuse_table_options(self, path: Path, *, but: str = "") -> None:
-        names = ("images", "image_column", "label_column", "group_column", "sheet", "where")
+        names = (
+            "images",
+            "image_column",
+            "label_column",
+            "group_column",
+            "split_column",
+            "split_map",
+            "sheet",
+            "where",
+        )
         if given := [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) and name != but]:
             raise InputError(f"{path} is not a label table, so {' and '.join(given)} cannot apply.")

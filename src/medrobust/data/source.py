@@ -1,7 +1,8 @@
 """What a kind of data source hands to the loader."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,21 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+_HELD_OUT = {"holdout", "heldout", "eval", "evaluation", "external"} | set(SPLIT_NAMES) - {"train", "training"}
+
+
+def resemble_splits(names: Iterable[str]) -> bool:
+    """Whether one name speaks of training and another of held-out data, as `train_set` and `PublicTest` do."""
+    words = [{word.lower().removesuffix("set") for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)} for name in names]
+    trains = [bool(each & {"train", "training", "trainval"}) for each in words]
+    return any(trains) and any(each & _HELD_OUT for each, train in zip(words, trains, strict=True) if not train)
 
 
 @dataclass
 class Source:
     rows: pd.DataFrame
-    """Text columns `image`, `label`, `group` and `split`. The last two are empty where the data does not say."""
+    """Text columns `image`, `label`, `group` and `split`. The last two are empty where the data does not say.
+    A table adds `aliases`, a row's identifiers in all of its group columns."""
     originals: Callable[[], Iterator[Original]]
     """Each row's file or pixels, in order."""
     stamp: str
@@ -37,12 +47,27 @@ class Source:
     synthetic: bool = False
     columns: pd.DataFrame = field(default_factory=pd.DataFrame)
     """Every column of a label table, for the same rows."""
+    taken: dict[str, list[str]] = field(default_factory=dict)
+    """The names of the table's columns that were read, by role."""
+    notes: list[str] = field(default_factory=list)
+    """For `check`: what lies beside the data and was not read."""
+    declared: pd.DataFrame | None = None
+    """`group` and `split` of every row of a table, also those that were filtered out or cannot be used."""
+    has_real_splits: bool = True
+    """False where the format makes unsplit data call itself `train`."""
     options: dict[str, Any] = field(default_factory=dict)
     """How it was opened, for run.json."""
 
     @classmethod
     def of_files(cls, rows: pd.DataFrame, folder: Path, files: Sequence[str], **rest: Any) -> "Source":
         return cls(rows, lambda: (folder / file for file in files), stamp_files(folder, files), **rest)
+
+
+def some(names: Sequence[str], most: int = 10) -> str:
+    """The first few, for a message."""
+    if len(names) > most:
+        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
+    return ", ".join(names)
 
 
 def stamp_files(folder: Path, files: Sequence[str]) -> str:

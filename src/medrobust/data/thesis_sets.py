@@ -8,7 +8,7 @@ import pandas as pd
 
 from medrobust.data import labels
 from medrobust.data.cells import read_cells
-from medrobust.data.folders import image_files
+from medrobust.data.folders import list_folder
 from medrobust.data.options import SourceOptions
 from medrobust.data.source import Source
 from medrobust.data.table import filtered, source_of
@@ -76,13 +76,16 @@ def read_thesis_set(folder: Path, options: SourceOptions) -> Source | None:
     if options.dataset is None:
         return None
     require_choice("data set", options.dataset, DATASETS)
+    if options.split_column or options.split_map:
+        raise InputError(f"--dataset {options.dataset} has no split column. Leave out --split-column and --split-map.")
     folder = folder if folder.is_dir() else folder.parent
     path, cells, positive, warning = DATASETS[options.dataset](folder, options.as_in_thesis)
     cells, images = filtered(path, cells, options.where), Path(options.images or folder)
     # Kaggle's `sample` folder repeats ten training images.
-    files = [file for file in image_files(images) if "sample" not in file.split("/")[:-1]]
+    files = [file for file in list_folder(images).images if "sample" not in file.split("/")[:-1]]
     source = source_of(path, cells[["image", "label", "group"]].assign(split=""), cells, images, options, {}, files)
     source.positive = None if options.map else positive
+    source.notes.append(f"The labels come from {path}.")
     source.warnings += [warning] * bool(warning)
     return source
 

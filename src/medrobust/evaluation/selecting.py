@@ -24,6 +24,7 @@ from medrobust.models.state_dicts import Loaded
 from medrobust.progress import Progress
 
 _VALIDATION_SHARE = 0.3
+_UNSEEN = "If the model has learned from none of this data, say so with --unseen, or load_dataset(unseen=True)."
 
 
 @dataclass(frozen=True)
@@ -40,19 +41,23 @@ class Selection:
 
 
 def select_cases(model: nn.Module, data: Data, selection: Selection, progress: Progress, split: str = "test") -> Cases:
-    """The test split if there is one, less whatever the model's record says it has learned from."""
+    """The test split if there is one, less whatever the model's record, or else the data, says was trained on."""
     ours = model if isinstance(model, Classifier) else None
     classes = ours.classes if ours else selection.classes and tuple(selection.classes)
     if selection.classes and len(set(selection.classes)) != len(selection.classes):
         raise InputError(f"The classes {', '.join(selection.classes)} name one twice.")
     # Someone may have wrapped a Classifier, and it has still seen what it has seen.
     records = [module.record for module in model.modules() if isinstance(module, Classifier)]
+    is_known = bool(records) and all(record and record.is_complete for record in records)
     if isinstance(data, Dataset):
         sized = next((m for m in model.modules() if isinstance(m, OnnxModel | Loaded)), None) or ours
         part = data.split(split)
         if split == "test" and not len(part):
             # Without a record, the data's own word on what was trained on is all there is to go by.
-            part = data.split("val") if len(data.split("val")) and not any(records) else data
+            has_record = any(record and record.digests for record in records)
+            part = data.split("val") if len(data.split("val")) and not has_record else data
+        if split == "test" and None in records and not data.unseen:
+            _require_declared_test(part)
         part = prepared_for_model(part, sized, progress) if sized else part
         cases = _from_dataset(with_classes(part, classes or part.classes), selection)
     else:
@@ -68,8 +73,27 @@ def select_cases(model: nn.Module, data: Data, selection: Selection, progress: P
         seen |= record.covers(cases.rows, part.thumbnails if isinstance(data, Dataset) else tensor_thumbnails(data[0]))
     if seen.all():
         raise InputError(f"The model was trained on all {len(cases)} images of {cases.source} that could be audited.")
-    is_known = bool(records) and all(record and record.is_complete for record in records)
+    if isinstance(data, Dataset) and not is_known and not data.unseen:
+        marked = cases.rows.marked_as_trained.to_numpy() & ~seen
+        seen |= marked
+        if seen.all():
+            raise InputError(
+                f"{cases.source} puts all {marked.sum()} images that could be audited, or their patients, on the "
+                f"training side, so they are no test of this model. Give test images of other patients. {_UNSEEN}"
+            )
+        if marked.any():
+            progress.warn(f"Left out {marked.sum()} test images: the data puts their patients on the training side.")
     return replace(cases.subset(~seen), left_out=int(seen.sum()) if is_known else None)
+
+
+def _require_declared_test(part: Dataset) -> None:
+    """Training draws its own split where the data has none, and only the record says how that fell."""
+    if part.source.rows.split.iloc[part.rows.slot].ne("test").any():
+        raise InputError(
+            f"The model has no record of its training images, and these images of {part.name} are not a declared test "
+            "split, so it may have learned from them. Put the .trained-on.json file that training wrote beside the "
+            f"model file, under the same name. {_UNSEEN}"
+        )
 
 
 def in_common(each: list[Cases]) -> list[Cases]:
@@ -106,7 +130,7 @@ def prepared_for_model(data: Dataset, model: Classifier | OnnxModel | Loaded, pr
 def with_classes(data: Dataset, classes: Sequence[str]) -> Dataset:
     """With its classes numbered as a model numbers them."""
     numbers = list(map(str, range(len(data.classes))))
-    if data.source.classes and list(classes) == numbers:  # the model knows the file's numbers, and not their names
+    if data.source.classes and list(classes) == numbers:  # as with --classes 0,1 on a MedMNIST file
         renamed = data.rows.label.map(dict(zip(data.classes, numbers, strict=True)))
         positive = data.positive and numbers[data.classes.index(data.positive)]
         data = replace(data, rows=data.rows.assign(label=renamed), positive=positive)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from medrobust.data.copies import THUMBNAIL, has_copy
 from medrobust.data.dataset import Dataset
+from medrobust.data.identifiers import identifiers_of, keys, normalised
 from medrobust.errors import InputError
 from medrobust.files import read_json, write_json
 
@@ -30,22 +31,25 @@ class Record:
     @classmethod
     def of(cls, *parts: Dataset) -> "Record":
         rows = pd.concat([part.rows for part in parts])
-        groups, thumbnails = (
-            frozenset([*rows.group, *rows.patient]) - {""},
-            b"".join(p.thumbnails.tobytes() for p in parts),
-        )
-        return cls(frozenset([*rows.original, *rows.picture]), groups, True, thumbnails)
+        thumbnails = b"".join(part.thumbnails.tobytes() for part in parts)
+        return cls(frozenset([*rows.original, *rows.picture]), frozenset(identifiers_of(rows)), True, thumbnails)
+
+    @classmethod
+    def unknown(cls) -> "Record":
+        """Of a model that was trained elsewhere."""
+        return cls(frozenset(), frozenset(), is_complete=False)
 
     def after(self, earlier: "Record | None") -> "Record":
         """The record of a model that started from one with the `earlier` record."""
-        earlier = earlier or Record(frozenset(), frozenset(), is_complete=False)
+        earlier = earlier or Record.unknown()
         thumbnails = self.thumbnails + earlier.thumbnails * (earlier.digests != self.digests)
         return Record(self.digests | earlier.digests, self.groups | earlier.groups, earlier.is_complete, thumbnails)
 
     def covers(self, rows: pd.DataFrame, thumbnails: NDArray[Any]) -> NDArray[Any]:
         """A mask of the rows that were learned from, or that share a unit with one that was."""
         seen = rows.original.isin(self.digests) | rows.picture.isin(self.digests)
-        seen |= rows.group.isin(self.groups) | rows.patient.isin(self.groups)
+        known = keys(identifiers_of(rows)).isin({normalised(group) for group in self.groups})
+        seen |= rows.index.isin(known.index[known])
         if len(thumbnails):
             seen |= has_copy(thumbnails, np.frombuffer(self.thumbnails, THUMBNAIL))
         return rows.unit.isin(rows.unit[seen]).to_numpy()
@@ -73,12 +77,10 @@ def read_record(model_path: Path, weights_digest: str) -> Record | None:
     try:
         if content["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer medrobust. Upgrade to read it.")
-        thumbnails = np.frombuffer(base64.b64decode(content.get("thumbnails", "")), THUMBNAIL).tobytes()
-        record = Record(
-            frozenset(content["digests"]), frozenset(content["groups"]), content.get("complete", True), thumbnails
-        )
+        thumbnails = np.frombuffer(base64.b64decode(content["thumbnails"]), THUMBNAIL).tobytes()
+        record = Record(frozenset(content["digests"]), frozenset(content["groups"]), content["complete"], thumbnails)
         return record if content["weights"] == weights_digest else None
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is not a record of training images.") from error
+        raise InputError(f"{path} is not a record of training images. Restore it, or move it away.") from error

@@ -3,6 +3,12 @@
 from typing import Any
 
 from medrobust.data.dataset import Dataset
+from medrobust.data.source import some
+
+
+def columns_taken(data: Dataset) -> str:
+    roles = [f"{role}: {', '.join(map(repr, names)) or 'none'}" for role, names in data.source.taken.items()]
+    return f"Columns taken for {'; '.join(roles)}."
 
 
 def inventory(data: Dataset) -> dict[str, Any]:
@@ -10,7 +16,10 @@ def inventory(data: Dataset) -> dict[str, Any]:
     named = rows.group[rows.group != ""]
     if len(data.classes) < 2:
         warnings.append(f"There is only the class {data.classes[0]!r}. Training needs at least two.")
-    notes = []
+    notes = list(data.source.notes)
+    taken = [name for names in data.source.taken.values() for name in names]
+    if taken and (others := [name for name in data.source.columns if name and name not in taken]):
+        notes.insert(0, f"Other columns: {some(others, 30)}.")
     if len(data.classes) == 2 and data.positive is None:
         notes.append("It is not evident which class is the disease. Say so with --positive.")
     if 0 < len(named) < len(rows):
@@ -19,6 +28,7 @@ def inventory(data: Dataset) -> dict[str, Any]:
         notes.append(f"Copies of other images: {repeats:,}. Copies stay together in any split.")
     return {
         "classes": {name: int(rows.label.eq(name).sum()) for name in data.classes},
+        "columns": data.source.taken,
         "groups": named.nunique() or None,
         "splits": {name: count for name in ("train", "val", "test") if (count := int(rows.split.eq(name).sum()))},
         "warnings": warnings,
