@@ -35,5 +35,5 @@ def one_spelling(identifiers: "pd.Series[str]") -> "pd.Series[str]":
 def identifiers_of(rows: pd.DataFrame) -> "pd.Series[str]":
     """Every identifier of these rows, under the index of its row."""
     columns = [rows[name] for name in ("group", "patient", "aliases") if name in rows]
-    found = pd.concat(columns).str.split(SEPARATOR).explode().astype(str)
-    return found[found != ""]
+    found: pd.Series[str] = pd.concat(columns).str.split(SEPARATOR).explode().astype(str)
+    return found.loc[found != ""]

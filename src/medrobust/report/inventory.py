@@ -18,7 +18,7 @@ def inventory(data: Dataset) -> dict[str, Any]:
         warnings.append(f"There is only the class {data.classes[0]!r}. Training needs at least two.")
     notes = list(data.source.notes)
     taken = [name for names in data.source.taken.values() for name in names]
-    if taken and (others := [name for name in data.source.columns if name and name not in taken]):
+    if taken and (others := [name for name in data.source.columns.columns if name and name not in taken]):
         notes.insert(0, f"Other columns: {some(others, 30)}.")
     if len(data.classes) == 2 and data.positive is None:
         notes.append("It is not evident which class is the disease. Say so with --positive.")
