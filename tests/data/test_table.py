@@ -27,6 +27,7 @@ def load(tmp_path):
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , ").replace("\n", ",\n\n,,\n"),
         CLEAN.replace(".png", ""),
+        CLEAN.replace(",0,", ",０,"),
         CLEAN.replace("\n00", "\nimages\\00"),
         CLEAN.replace(",0,", ",0.0,").replace(",1,", ",1.0,"),
         CLEAN.replace("image,label,patient", "File Name,Diagnosis,Patient ID"),

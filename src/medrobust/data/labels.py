@@ -1,6 +1,7 @@
 """From the labels as they were written to classes."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import pandas as pd
@@ -14,7 +15,9 @@ _ON, _OFF = {"1", "true", "x", "yes"}, {"0", "false", "no", ""}
 
 
 def whole_number(text: str) -> str:
-    """1.0, 1,0 and 1.00E+00 are 1. Any other text stays as it is."""
+    """1.0, 1,0, 1.00E+00 and a full-width １ are 1. Any other text stays as it is."""
+    if text.isdecimal():
+        return unicodedata.normalize("NFKC", text)
     if not re.fullmatch(r"-?\d+([.,]0+|([.,]\d+)?[eE][+-]0\d)", text):
         return text
     number = float(text.replace(",", "."))
