@@ -41,7 +41,7 @@ def test_the_bound_and_the_loss_are_the_formula_in_any_chunks(seed, radius, chun
     worst = torch.stack([textbook_rub(model, row, label, radius) for row, label in zip(x, y, strict=True)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(rub._CHUNK, "cpu", chunk)
-        bound = mr.bounds.margin(model, x, y, mr.Threat(radius, "l1"), "rub")
+        bound = mr.bounds.margin(model, x, y, mr.Threat(radius, "l1"), "rub", outputs="logits")
         loss, expected = RUB(mr.Threat(radius, "l1"))(model, x, y), worst.logsumexp(1).mean()
     assert torch.allclose(bound, margin(worst, y), 0, 1e-9)
     assert (bound <= margin(worst, y)).all()
@@ -59,23 +59,25 @@ def test_no_corner_edge_sample_or_attack_violates_it(name, seed, radius):
     edges = corners.lerp(corners[torch.randperm(324)], torch.rand(324, 1, 1, 1).double())
     points = [x, x + corners, x + edges, threat.sample(x.repeat(50, 1, 1, 1)), mr.attacks.pgd(model, x, y, threat)]
     scores = model(torch.cat(points))
-    assert mr.bounds.margin(model, x, y, threat, "rub") <= margin(scores, y.expand(len(scores))).min()
+    assert mr.bounds.margin(model, x, y, threat, "rub", outputs="logits") <= margin(scores, y.expand(len(scores))).min()
 
 
 @pytest.mark.parametrize("name", RELU_NETWORKS)
 def test_it_is_the_clean_margin_at_zero_radius(name):
     model, x, y = make(name, 0), torch.rand(3, *SHAPE).double(), torch.tensor([0, 1, 1])
-    assert torch.allclose(mr.bounds.margin(model, x, y, mr.Threat(0, "l1"), "rub"), margin(model(x), y), 0, 1e-6)
+    assert torch.allclose(
+        mr.bounds.margin(model, x, y, mr.Threat(0, "l1"), "rub", outputs="logits"), margin(model(x), y), 0, 1e-6
+    )
 
 
 def test_what_it_cannot_bound_is_refused():
     x, y = torch.rand(1, *SHAPE).double(), torch.tensor([0])
     with pytest.raises(UnboundableError, match="ReLUs"):
-        mr.bounds.margin(make("tanh", 0), x, y, mr.Threat(1, "l1"), "rub")
+        mr.bounds.margin(make("tanh", 0), x, y, mr.Threat(1, "l1"), "rub", outputs="logits")
     with pytest.raises(mr.InputError, match="L1 ball"):
-        mr.bounds.margin(make("relu", 0), x, y, mr.Threat(0.1), "rub")
+        mr.bounds.margin(make("relu", 0), x, y, mr.Threat(0.1), "rub", outputs="logits")
     with pytest.raises(UnboundableError, match="too slow"):
-        mr.bounds.margin(Residual(), torch.rand(1, 3, 128, 128), y, mr.Threat(1, "l1"), "rub")
+        mr.bounds.margin(Residual(), torch.rand(1, 3, 128, 128), y, mr.Threat(1, "l1"), "rub", outputs="logits")
 
 
 def test_rub_head_is_rub_on_the_features_against_soft_labels():

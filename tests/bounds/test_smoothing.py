@@ -26,11 +26,11 @@ def test_the_radius_nears_the_true_one_from_below_and_a_toss_up_abstains():
 
 def test_radii_fail_no_more_often_than_the_confidence_allows():
     result = mr.bounds.smooth(
-        halfspace(), at_distance([0.2] * 600), 0.25, samples=200, choosing_samples=20, confidence=0.9
+        halfspace(), at_distance([0.2] * 600), 0.25, samples=200, choosing_samples=20, confidence=0.9, outputs="logits"
     )
     assert 0.03 < (result.radius > 0.2).double().mean() < 0.12
 
 
 def test_a_unanimous_vote_gives_the_largest_radius_that_the_samples_allow():
-    result = mr.bounds.smooth(halfspace(), at_distance([0.9]), 0.01)
+    result = mr.bounds.smooth(halfspace(), at_distance([0.9]), 0.01, outputs="logits")
     assert float(result.radius) == pytest.approx(0.01 * stats.norm.ppf(0.001 ** (1 / 1000)))

@@ -38,7 +38,7 @@ def test_no_sampled_or_attacked_point_violates_a_bound(name, seed, norm, eps):
     y = class_scores(model(x)).argmax(1)
     least = torch.stack([margin(model(points), y) for points in points_in_ball(model, x, y, threat)]).amin(0)
     for options in METHODS:
-        bound = mr.bounds.margin(model, x, y, threat, **options)
+        bound = mr.bounds.margin(model, x, y, threat, outputs="logits", **options)
         assert bound.isfinite().all()
         assert (bound <= least).all(), options
 
@@ -48,7 +48,8 @@ def test_every_method_gives_the_margin_itself_at_zero_radius(name):
     model, x = make(name, 0), torch.rand(3, *SHAPE).double()
     y = torch.tensor([0, 1, 1])
     for options in METHODS:
-        assert torch.allclose(mr.bounds.margin(model, x, y, mr.Threat(0), **options), margin(model(x), y), 0, 1e-5)
+        bound = mr.bounds.margin(model, x, y, mr.Threat(0), outputs="logits", **options)
+        assert torch.allclose(bound, margin(model(x), y), 0, 1e-5)
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -117,7 +118,8 @@ def test_cancellation_does_not_prove_a_false_claim(options, power):
     model = nn.Sequential(nn.Linear(1, 2), nn.ReLU(), nn.Linear(2, 1))
     for tensor, values in zip(model.parameters(), ([[-1.0], [0]], [2.0**power] * 2, [[1.0, -1]], [0.25]), strict=True):
         tensor.data = torch.tensor(values)
-    assert mr.bounds.margin(model, torch.full((1, 1), 0.5), torch.ones(1), mr.Threat(0.5), **options) <= -0.75
+    x, y = torch.full((1, 1), 0.5), torch.ones(1)
+    assert mr.bounds.margin(model, x, y, mr.Threat(0.5), outputs="logits", **options) <= -0.75
 
 
 @pytest.mark.parametrize("options", METHODS)

@@ -91,6 +91,14 @@ class Dense(Linear):
         return replace(self, weights=tuple(factors[:, None] * weight for weight in self.weights))
 
 
+def _avoids_cudnn(weight: Tensor) -> bool:
+    """cuDNN may convolve by FFT or Winograd's method, whose errors the rounding term does not cover.
+
+    With cuDNN merely switched off, PyTorch launches kernels for each row and group, of which a bound has thousands.
+    """
+    return weight.is_cuda and weight.dtype == torch.float64
+
+
 @dataclass(frozen=True)
 class Convolution(Linear):
     """Also average pooling, padding, and picking one place of each pooling window. The caller pads, by `footprint`."""
@@ -105,6 +113,8 @@ class Convolution(Linear):
         weight = self.weights[0]
         if self.groups == len(weight) and weight.shape[1:] == (1, *inputs[0].shape[1:3]):
             return (inputs[0] * weight.permute(1, 2, 3, 0)).sum((1, 2), keepdim=True)  # global pooling, much faster so
+        if _avoids_cudnn(weight):
+            return self._apply_by_taps(inputs[0])
         output = F.conv2d(inputs[0].permute(0, 3, 1, 2), weight, stride=self.stride, groups=self.groups)
         return output.permute(0, 2, 3, 1)
 
@@ -113,12 +123,40 @@ class Convolution(Linear):
         if coefficients.shape[1:3] == (1, 1) and self.groups == 1:
             kernel = weight.permute(0, 2, 3, 1)
             return [(coefficients.flatten(1) @ kernel.flatten(1)).view(-1, *kernel.shape[1:])]
+        if _avoids_cudnn(weight):
+            return [
+                self._transpose_by_taps(coefficients) if self.groups > 1 else self._transpose_by_products(coefficients)
+            ]
         # PyTorch's float64 kernel is the faster only for the middle layers of narrow networks.
         suits_pytorch = self.groups > 1 or (len(weight) < 32 and weight.shape[1] > 4 and weight.shape[2] > 1)
         if weight.dtype == torch.float64 and not suits_pytorch:
             return [self._transpose_by_products(coefficients)]
         maps = F.conv_transpose2d(coefficients.permute(0, 3, 1, 2), weight, stride=self.stride, groups=self.groups)
         return [maps.permute(0, 2, 3, 1)]
+
+    def _apply_by_taps(self, maps: Tensor) -> Tensor:
+        """One product for each place in the kernel."""
+        kernel = self.weights[0].unflatten(0, (self.groups, -1))
+        windows = maps.unflatten(3, (self.groups, -1))
+        for axis in (0, 1):
+            windows = windows.unfold(1 + axis, kernel.shape[3 + axis], self.stride[axis])
+        output = maps.new_zeros(*windows.shape[:3], *kernel.shape[:2])
+        for i, j in product(*map(range, kernel.shape[3:])):
+            output += torch.einsum("mhwgc,goc->mhwgo", windows[..., i, j], kernel[..., i, j])
+        return output.flatten(3)
+
+    def _transpose_by_taps(self, coefficients: Tensor) -> Tensor:
+        (count, height, width, _), (down, across) = coefficients.shape, self.stride
+        kernel, grouped = self.weights[0].unflatten(0, (self.groups, -1)), coefficients.unflatten(3, (self.groups, -1))
+        if (height, width) == (1, 1):  # global pooling has very many taps
+            return torch.einsum("mgo,gocij->mijgc", grouped[:, 0, 0], kernel).flatten(3)
+        groups, _, inputs, tall, wide = kernel.shape
+        rows, columns = (height - 1) * down + 1, (width - 1) * across + 1
+        maps = coefficients.new_zeros(count, rows + tall - 1, columns + wide - 1, groups, inputs)
+        for i, j in product(range(tall), range(wide)):
+            part = torch.einsum("mhwgo,goc->mhwgc", grouped, kernel[..., i, j])
+            maps[:, i : i + rows : down, j : j + columns : across].add_(part)
+        return maps.flatten(3)
 
     def _transpose_by_products(self, coefficients: Tensor) -> Tensor:
         """One matrix product for each stride-sized block of the kernel."""

@@ -29,7 +29,8 @@ Remake = Callable[..., tuple[Tensor | None, Tensor | None]]
 
 
 def constant(value: Tensor | float, like: Tensor) -> Tensor:
-    return torch.as_tensor(value, dtype=torch.float64, device=like.device).detach()
+    """A copy, since the model may go on to overwrite its own."""
+    return torch.as_tensor(value, dtype=torch.float64, device=like.device).detach().clone()
 
 
 def inverse(places: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from medrobust.errors import InputError, require_choice, require_positive
 from medrobust.memory import Backoff, fitting
 from medrobust.models import margin as margins
 from medrobust.models.checks import require_images, require_labels
-from medrobust.models.outputs import read_outputs
+from medrobust.models.outputs import read_decisions
 from medrobust.threat import Threat
 
 METHODS = ("interval", "learned", "dual", "linear", "rub", "complete")
@@ -131,12 +131,21 @@ def margin(
     steps: int = _DUAL_STEPS,
     timeout: float | None = None,
     clip: bool = True,
+    outputs: str = "auto",
 ) -> Tensor:
     """A lower bound on each image's margin over the whole ball, (N,). Above zero proves the image.
 
-    `slopes` is for "linear": "wong-kolter", "crown" or "optimised". `steps` is for "dual". `timeout` is in seconds
-    for each image; "complete" has 60 by default, and stops as soon as it knows the margin's sign. With `clip=False`
-    the ball is not cut to [0, 1].
+    Args:
+        model: The classifier. It is bounded in evaluation mode.
+        x: Images in [0, 1].
+        y: Their classes.
+        threat: The ball, with one radius or one for each image.
+        method: "interval", "learned", "dual", "linear", "rub" or "complete".
+        slopes: For "linear": "wong-kolter", "crown" or "optimised".
+        steps: For "dual": the steps of its search.
+        timeout: Seconds for each image. "complete" has 60 by default, and stops once it knows the margin's sign.
+        clip: Whether the ball is cut to [0, 1].
+        outputs: "logits" or "probabilities", where "auto" cannot tell. One logit decides at 0, one probability at 0.5.
     """
     require_choice("method", method, METHODS)
     require_choice("slopes", slopes, SLOPES)
@@ -146,9 +155,12 @@ def margin(
     elif method == "complete" and not threat.is_box:
         raise InputError("A complete search in an L2 or L1 ball needs clip=True.")
     x, y = x.detach(), require_labels(y, len(x)).to(x.device)
+    if isinstance(threat.eps, Tensor) and threat.eps.numel() not in (1, len(x)):
+        raise InputError(f"ε has {threat.eps.numel()} values for {len(x)} images. Give one, or one for each image.")
     if not len(x):
         return x.new_empty(0)
-    prover, deadline = Prover(read_outputs(model, x[:2]).logits, x, clip=clip), Deadline(timeout and timeout * len(x))
+    prover = Prover(read_decisions(model, x, outputs).logits, x, clip=clip)
+    deadline = Deadline(timeout and timeout * len(x))
     if int(y.max()) >= prover.classes:
         raise InputError(f"The model scores {prover.classes} classes, but there is a label {int(y.max())}.")
 

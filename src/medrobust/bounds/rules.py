@@ -15,18 +15,13 @@ from medrobust.bounds.activations import Rectifier, SCurve
 from medrobust.bounds.affine import Convolution, Dense
 from medrobust.bounds.builder import Builder, Value, constant, inverse
 from medrobust.engine.convolution import pair
+from medrobust.models.operators import CASTS, JOINS
 
 Operand = Value | Tensor | float
 Size = int | Sequence[int]
 
 # What these have learned can be read anew at every step of training.
 LAYERS = {"conv2d", "linear", "batch_norm"}
-# These only move elements about, so they are simply run on a value's places.
-MOVES = {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "t", "T", "mT"),
-    *("contiguous", "clone", "getitem", "narrow", "select", "expand", "repeat", "flip", "roll", "movedim"),
-    *("chunk", "split", "unbind", "index_select", "pixel_shuffle", "pixel_unshuffle"),
-}
 
 
 def _fixed(*operands: object) -> None:
@@ -302,7 +297,7 @@ RULES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(["sub", "isub"], partial(add, sign=-1)),
     **dict.fromkeys(["mul", "rmul", "imul"], mul),
     **dict.fromkeys(["div", "truediv", "true_divide", "idiv", "itruediv"], div),
-    **dict.fromkeys(["cat", "concat", "concatenate"], cat),
+    **dict.fromkeys(JOINS, cat),
     **dict.fromkeys(["dropout", "dropout1d", "dropout2d"], dropout),
-    **dict.fromkeys(["to", "float", "double", "type_as", "detach"], cast),
+    **dict.fromkeys(CASTS, cast),
 }

@@ -16,7 +16,7 @@ from medrobust.errors import InputError, require_positive
 from medrobust.memory import Backoff, fitting
 from medrobust.models.checks import require_images
 from medrobust.models.margin import class_scores
-from medrobust.models.outputs import read_outputs
+from medrobust.models.outputs import read_decisions
 
 ABSTAIN = -1
 _BATCH_PIXELS = {"cpu": 2**20, "cuda": 2**24}
@@ -41,15 +41,29 @@ def smooth(
     choosing_samples: int = 100,
     confidence: float = 0.999,
     seed: int = 0,
+    outputs: str = "auto",
 ) -> Smoothed:
-    """The noise has standard deviation `sigma` and is not clipped to [0, 1]."""
+    """The smoothed classifier's answer on each image, and the L2 radius within which it stays.
+
+    Args:
+        model: The base classifier.
+        x: Images in [0, 1].
+        sigma: The standard deviation of the noise, which is not clipped to [0, 1].
+        samples: Noisy copies of each image on which its class is counted.
+        choosing_samples: Further copies, on which that class is chosen.
+        confidence: For each image, the chance that its radius holds.
+        seed: Of the noise.
+        outputs: "logits" or "probabilities", where "auto" cannot tell. One logit decides at 0, one probability at 0.5.
+    """
     from scipy import stats
 
     require_images(x)
     require_positive(sigma=sigma, number_of_samples=min(samples, choosing_samples))
     if not 0.5 <= confidence < 1:
         raise InputError(f"The confidence must be at least 0.5 and below 1, not {confidence}.")
-    exact = Exact(read_outputs(model, x[:2]).judge)
+    if not len(x):
+        return Smoothed(torch.empty(0, dtype=torch.long), torch.empty(0, dtype=torch.float64), confidence)
+    exact = Exact(read_decisions(model, x, outputs).judge)
 
     def votes(image: Tensor, count: int) -> Tensor:
         batch, tallies = fitting(_BATCH_PIXELS[x.device.type] // image.numel()), []

@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from medrobust.data.formats import read_bytes
 from medrobust.errors import InputError
 
-warnings.filterwarnings("ignore", "Using a non-tuple sequence")  # how onnx2pytorch slices
-
 _TYPES = {"tensor(float)": (np.float32, torch.float32), "tensor(double)": (np.float64, torch.float64)}
 
 
@@ -87,9 +85,11 @@ class OnnxModel(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self._is_channels_last and x.shape[1:] == self._image_shape():
             x = x.permute(0, 2, 3, 1)
-        if self._takes_batches:
-            return self.network(x).reshape(len(x), -1)  # type: ignore[no-any-return]
-        return torch.cat([self.network(image.reshape(self._shape)).reshape(1, -1) for image in x.unbind()])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using a non-tuple sequence")  # how onnx2pytorch slices
+            if self._takes_batches:
+                return self.network(x).reshape(len(x), -1)  # type: ignore[no-any-return]
+            return torch.cat([self.network(image.reshape(self._shape)).reshape(1, -1) for image in x.unbind()])
 
     def reference(self, image: NDArray[Any]) -> NDArray[Any]:
         """onnxruntime's flat output for one input."""

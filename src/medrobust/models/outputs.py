@@ -1,24 +1,24 @@
 """From whatever a model returns to class scores, of which the highest is its decision."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from medrobust.devices import full_precision, seeded
 from medrobust.errors import InputError, require_choice
 from medrobust.models.classifier import Classifier
+from medrobust.models.endings import Ending, Follower
 from medrobust.models.margin import class_scores, log_odds
 from medrobust.models.modes import evaluating
-from medrobust.models.operators import operator_name
 
 KINDS = ("auto", "logits", "probabilities")
-_SQUASHES = {"softmax", "log_softmax", "sigmoid", "expit"}
+_SAMPLE = 16
+_SLACK = 1e-3  # rounding can take a rescaled probability just outside [0, 1]
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Scored:
     """How many numbers it returns for an image."""
     squash: str | None = None
     """How they follow from logits: by "softmax", or each by a "sigmoid". None if they are logits."""
-    cut: int | None = None
-    """The model's last softmax or sigmoid, counted from 1, if the output is known to be no more than that."""
+    ending: Ending | None = None
+    """The model's last softmax or sigmoid, if the output is known to be no more than that."""
     is_plain: bool = True
     """Whether the output is a bare tensor, with a row for each image even if there is only one."""
     label: int | None = None
@@ -39,6 +39,14 @@ class Scored:
     positive: int | None = None
     """The class whose odds against the rest decide, with `shift` as their threshold."""
     shift: float = 0.0
+    doubtful: tuple[int, ...] = ()
+    """Outputs that may be probabilities or logits. The highest of several is the same either way; a threshold is not."""
+
+    def __post_init__(self) -> None:
+        if self.label in self.doubtful:
+            raise _question(f"The model's output {self.label} lies")
+        if self.positive is not None and len(self.doubtful) == self.width:
+            raise _question("The model's outputs all lie")
 
     @property
     def classes(self) -> int:
@@ -53,7 +61,8 @@ class Scored:
     @cached_property
     def logits(self) -> nn.Module:
         """The same decisions, from before any softmax or sigmoid, where nothing has saturated."""
-        return self.judge if self.cut is None else _Scores(self, self.cut)
+        is_one_log = self.squash is None and self.label is not None  # it depends on all the logits
+        return self.judge if self.ending is None or is_one_log else _Scores(self, self.ending)
 
     def deciding_at(self, positive: int, odds: float) -> "Scored":
         """At a threshold on the log odds of one class. More than two classes become that one, last, and the rest."""
@@ -62,17 +71,13 @@ class Scored:
 
 
 class _Scores(nn.Module):
-    def __init__(self, scored: Scored, cut: int | None) -> None:
+    def __init__(self, scored: Scored, ending: Ending | None) -> None:
         super().__init__()
-        self.model, self._scored, self._cut = scored.model, scored, cut
+        self.model, self._scored, self._ending = scored.model, scored, ending
         self.attachments = getattr(scored.model, "attachments", {}) if scored.width == scored.classes else {}
 
     def forward(self, x: Tensor) -> Tensor:
-        scored = self._scored
-        if self._cut is None:
-            logits = _unsquashed(_numbers(self.model(x), x.shape[0]), scored.squash)
-        else:
-            logits = _before_squash(self.model, x, self._cut)
+        scored, logits = self._scored, self._logits(x)
         scores = class_scores(logits if scored.label is None else logits[:, scored.label])
         if scored.positive is None:
             return scores
@@ -80,41 +85,91 @@ class _Scores(nn.Module):
             return scores - scores.new_tensor([scored.shift * (k == scored.positive) for k in (0, 1)])
         return class_scores(log_odds(scores, torch.full((len(x),), scored.positive, device=x.device)) - scored.shift)
 
+    def _logits(self, x: Tensor) -> Tensor:
+        """The model runs to its end each time, since it may take another path after the squash on these images."""
+        ending, count = self._ending, x.shape[0]
+        if ending is None:
+            return _unsquashed(_numbers(self.model(x), count), self._scored.squash)
+        # The engine traces with fake tensors. A trace fails at a branch on the image, so there is no other path.
+        is_traced = torch.compiler.is_compiling() or type(x) is not Tensor
+        with Follower(count, ending.number, follows=not is_traced) as follower:
+            returned = self.model(x)
+        if follower.entering is not None and (is_traced or follower.ending(_unwrapped(returned)) == ending):
+            return ending.logits(follower.entering.reshape(count, -1))
+        return _unsquashed(_numbers(returned, count), self._scored.squash)
+
 
 def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: bool = False) -> Scored:
-    """Works out whether the model returns logits or probabilities. `strict` refuses an output that could be either."""
+    """Works out whether the model returns logits or probabilities. `strict` refuses outputs that could be either."""
     require_choice("kind of output", kind, KINDS)
     with evaluating(model), full_precision(x.device), torch.no_grad(), seeded(0, x.device):
-        with _AtSquash() as counter:
+        with Follower(len(x)) as follower:
             returned = model(x.clone())
         output = _numbers(returned, len(x))
         if len(output) != len(x):
             raise InputError(f"The model returns {len(output)} rows for {len(x)} images.")
+        width, ending = output.shape[1], follower.ending(_unwrapped(returned))
+        if ending and kind != ("logits" if ending.squash else "probabilities"):
+            return Scored(model, width, ending.squash, ending, is_plain=False)
+
         is_plain = isinstance(returned, Tensor) and returned.dim() <= 2 and model(x[:1].clone()).shape[:1] == (1,)
-        scored = Scored(model, output.shape[1], is_plain=is_plain)
-        for squash in (None, "softmax", "sigmoid") if counter.calls else ():
-            if kind != ("logits" if squash else "probabilities") and _ends_in(model, x, counter.calls, squash):
-                return replace(scored, squash=squash, cut=counter.calls)
-        in_range = bool(((output >= 0) & (output <= 1)).all())
-        sums_to_one = scored.width > 1 and in_range and bool(((output.sum(1) - 1).abs() < 1e-4).all())
-        if kind == "probabilities" and not in_range:
+        scored = Scored(model, width, is_plain=is_plain)
+        if kind == "logits" or (kind == "auto" and isinstance(model, Classifier)):
+            return scored
+        output = output.cpu()
+        in_range = ~_is_outside(output).any(0) & ~output.isnan().all(0)
+        sums_to_one = width > 1 and bool(in_range.all() and ((output.sum(1) - 1).abs() < 1e-4).all())
+        if kind == "probabilities" and not in_range.all():
             raise InputError(f"The model returns values from {output.min():g} to {output.max():g}: not probabilities.")
-        if kind == "probabilities" or (kind == "auto" and sums_to_one):
+        if kind == "probabilities" or sums_to_one:
             return replace(scored, squash="softmax" if sums_to_one else "sigmoid")
-        if strict and kind == "auto" and scored.width == 1 and in_range:
-            raise InputError(
-                "The model's one output always lies in [0, 1], so it may be a probability or a logit. "
-                "Say which with --outputs probabilities or --outputs logits."
-            )
+        if strict and in_range.all() and (width == 1 or follower.calls or not _is_unbounded(model, x)):
+            raise _question("The model's one output lies" if width == 1 else "The model's outputs all lie")
+    if in_range.all() or follower.calls:  # probabilities may stand beside other numbers
+        return replace(scored, doubtful=tuple(in_range.nonzero().flatten().tolist()))
     return scored
 
 
-def _numbers(output: Any, count: int) -> Tensor:
-    """(N, width), from a tensor, or the `logits` or first item of whatever holds one."""
+def read_decisions(model: nn.Module, x: Tensor, kind: str) -> Scored:
+    """For a caller with no threshold. It asks only where the answer changes the decision: about a single output."""
+    scored = read_outputs(model, x[:: -(-len(x) // _SAMPLE)], kind)
+    if scored.width == 1 and scored.doubtful:
+        raise _question("The model's one output lies")
+    return scored
+
+
+def _question(subject: str) -> InputError:
+    return InputError(
+        f"{subject} in [0, 1], as probabilities do and logits may. Say which with --outputs probabilities or "
+        '--outputs logits; in Python, outputs="probabilities" or outputs="logits".'
+    )
+
+
+def _is_outside(output: Tensor) -> Tensor:
+    return (output < -_SLACK) | (output > 1 + _SLACK)
+
+
+def _is_unbounded(model: nn.Module, x: Tensor) -> bool:
+    """Whether every output leaves [0, 1] on some very large input, which no probability does."""
+    probes = torch.cat([scale * (x[:2] + torch.randn_like(x[:2])) for scale in (-1e4, -1e2, 1e2, 1e4)])
+    try:
+        return bool(_is_outside(_numbers(model(probes), len(probes))).any(0).all())
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # the model may check its input, in any way
+        return False
+
+
+def _unwrapped(output: Any) -> Any:
+    """A tensor, or the `logits` or first item of whatever holds one."""
     if isinstance(output, Mapping):
-        output = output.get("logits", next(iter(output.values())) if len(output) == 1 else output)
-    elif isinstance(output, tuple | list) and output:
-        output = output[0]
+        return output.get("logits", next(iter(output.values())) if len(output) == 1 else output)
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
+def _numbers(returned: Any, count: int) -> Tensor:
+    """(N, width), from whatever the model returns."""
+    output = _unwrapped(returned)
     if isinstance(output, Tensor) and output.dim() <= 1 and count == 1:
         output = output.reshape(1, -1)  # `squeeze()` took the batch away
     if not isinstance(output, Tensor) or not output.dim() or sum(side > 1 for side in output.shape[1:]) > 1:
@@ -129,54 +184,5 @@ def _unsquashed(output: Tensor, squash: str | None) -> Tensor:
     if squash is None:
         return output
     tiny = torch.finfo(output.dtype).tiny
-    return (output + tiny).log() - (0 if squash == "softmax" else (1 - output + tiny).log())
-
-
-def _ends_in(model: nn.Module, x: Tensor, cut: int, squash: str | None) -> bool:
-    """Whether the output is just that function of what enters the squash. Made-up logits there cannot saturate."""
-    for scale in (0.1, 1.0, 3.0):
-        with _AtSquash(cut, scale) as mode:
-            output = _numbers(model(x.clone()), len(x))
-        if mode.logits is None or mode.logits.numel() % len(x):
-            return False
-        found, made_up = _unsquashed(output, squash), mode.logits.reshape(len(x), -1)
-        if squash != "sigmoid" or found.shape[1] == 1:  # only differences count
-            found, made_up = (class_scores(logits).diff(dim=1) for logits in (found, made_up))
-        if found.shape != made_up.shape or not torch.allclose(found.tanh(), made_up.tanh(), atol=1e-3):
-            return False
-    return True
-
-
-class _Reached(Exception):
-    def __init__(self, logits: Tensor) -> None:
-        self.logits = logits
-
-
-def _before_squash(model: nn.Module, x: Tensor, cut: int) -> Tensor:
-    try:
-        with _AtSquash(cut):
-            model(x)
-    except _Reached as reached:
-        return reached.logits.reshape(x.shape[0], -1)
-    raise InputError("The model does not run the same layers on every image.")
-
-
-class _AtSquash(TorchFunctionMode):
-    """Counts softmaxes and sigmoids. At number `cut` it stops the model or, with `scale`, feeds in random logits."""
-
-    def __init__(self, cut: int | None = None, scale: float | None = None) -> None:
-        super().__init__()
-        self._cut, self._scale, self.calls = cut, scale, 0
-        self.logits: Tensor | None = None
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if args and operator_name(func).removeprefix("special_") in _SQUASHES:
-            self.calls += 1
-            if self.calls == self._cut:
-                if self._scale is None:
-                    raise _Reached(args[0])
-                self.logits = self._scale * torch.randn_like(args[0])
-                args = (self.logits.clone(), *args[1:])
-        return func(*args, **(kwargs or {}))
+    odds = (output.clamp(min=0) + tiny).log()
+    return odds if squash == "softmax" else odds - ((1 - output).clamp(min=0) + tiny).log()

@@ -1,0 +1,182 @@
+"""Whether a model's output is just its last softmax or sigmoid, established by following the data from there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from medrobust.models.margin import class_scores
+from medrobust.models.operators import CASTS, DESCRIPTIONS, JOINS, MOVES, operator_name, tensors_in
+
+SQUASHES = {"softmax", "log_softmax", "sigmoid", "expit"}
+# These hand out a tensor's memory, which can then change without a new version.
+_ESCAPES = {"data", "set", "numpy", "array", "dlpack", "data_ptr", "storage", "untyped_storage"}
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a model's outputs follow from what enters one softmax or sigmoid."""
+
+    number: int
+    """Which of the model's softmaxes and sigmoids, counted from 1."""
+    is_softmax: bool
+    width: int
+    """How many numbers enter it for an image."""
+    columns: tuple[int, ...]
+    """For each output, which probability p it is, counted from 1. A negative number stands for 1 − p."""
+    is_log: bool
+
+    @property
+    def sums_to_one(self) -> bool:
+        if self.is_softmax:
+            return len(self.columns) > 1
+        return self.width == 1 and sorted(self.columns) == [-1, 1]
+
+    @property
+    def squash(self) -> str | None:
+        """What makes the outputs of `logits`. None for log probabilities, which serve as logits themselves."""
+        if self.is_log:
+            return None
+        return "softmax" if self.sums_to_one else "sigmoid"
+
+    def logits(self, entering: Tensor) -> Tensor:
+        """One for each output, from the (N, width) numbers that enter."""
+        if self.columns == tuple(range(1, self.width + 1)):
+            return entering
+        if self.sums_to_one and not self.is_softmax:
+            return class_scores(entering) if self.columns[0] < 0 else class_scores(entering).flip(1)
+        parts = [entering[:, c - 1 : c] if c > 0 else -entering[:, -c - 1 : -c] for c in self.columns]
+        if self.is_softmax and len(parts) == 1:
+            other = 2 - self.columns[0]
+            return parts[0] - entering[:, other : other + 1]
+        return torch.cat(parts, 1)
+
+
+class _Trace(NamedTuple):
+    tensor: Tensor
+    """Held, so that its id is not reused."""
+    version: int
+    places: Tensor
+    """Shaped like the tensor: each element's place in the squash, from 1, and negative for 1 − p."""
+    is_log: bool
+
+
+class Follower(TorchFunctionMode):
+    """Follows the result of the last softmax or sigmoid, or of number `only`, through one pass over `count` images.
+
+    Moves of data, joins, `1 − p`, log and exp are followed. Any other work loses the trail.
+    """
+
+    def __init__(self, count: int, only: int | None = None, *, follows: bool = True) -> None:
+        super().__init__()
+        self._count, self._only, self._follows = count, only, follows
+        self._traces: dict[int, _Trace] = {}
+        self._source = 0, False, 0
+        self.calls = 0
+        self.entering: Tensor | None = None
+        """What entered number `only`."""
+
+    def ending(self, returned: Tensor) -> Ending | None:
+        """None unless logits before the squash make the same decisions as `returned`, at every threshold."""
+        trace = self._trace(returned)
+        if trace is None or not trace.places.numel() or trace.places.numel() % self._count:
+            return None
+        number, is_softmax, width = self._source
+        places = trace.places.reshape(self._count, -1)
+        columns = places[0].tolist()
+        own_row = places[0] + places[0].sign() * width * torch.arange(self._count, device="cpu")[:, None]
+        if max(map(abs, columns)) > width or not torch.equal(places, own_row):
+            return None
+        if is_softmax and width == 2:
+            columns = [column % 3 for column in columns]  # 1 − p is the other class's
+        is_whole = sorted(columns) == list(range(1, width + 1)) and width > 1
+        if is_softmax and not is_whole and (width, len(columns)) != (2, 1):
+            return None
+        ending = Ending(number, is_softmax, width, tuple(columns), trace.is_log)
+        return None if ending.is_log and not ending.sums_to_one else ending
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, operator_name(func)
+        if name in SQUASHES:
+            self.calls += 1
+            if self._only in (None, self.calls):
+                return self._start(func, name, args, kwargs)
+        touched = [t for t in tensors_in([args, kwargs]) if id(t) in self._traces] if self._traces else []
+        if not touched or name in DESCRIPTIONS:
+            return func(*args, **kwargs)
+
+        places, is_log = self._step(func, name, args, kwargs)
+        output = func(*args, **kwargs)
+        if places:
+            self._note(output, places, is_log, touched[0].dtype)
+        elif name in _ESCAPES or any(tensor.is_inference() for tensor in touched):  # those have no version
+            self._traces.clear()
+        return output
+
+    def _start(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        entering, is_softmax = args[0] if args else kwargs["input"], name.endswith("softmax")
+        if self._only:
+            self.entering = entering.clone()  # the model may go on to overwrite it
+        output = func(*args, **kwargs)
+        self._traces.clear()
+        if not self._follows or not entering.numel() or entering.numel() % self._count:
+            return output
+        if sum(side > 1 for side in entering.shape) > 2:  # feature maps
+            return output
+        places = torch.arange(1, entering.numel() + 1, device="cpu").view(entering.shape)
+        rows = places.view(self._count, -1)
+        if is_softmax:
+            dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+            if dim is None:
+                dim = 0 if entering.dim() in (0, 1, 3) else 1  # PyTorch's own choice
+            groups = torch.atleast_1d(places).movedim(dim, -1)
+            if not torch.equal(groups.reshape(-1, groups.shape[-1]), rows):
+                return output
+        self._source = self.calls, is_softmax, rows.shape[1]
+        self._note(output, [places], name == "log_softmax", entering.dtype)
+        return output
+
+    def _step(
+        self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[Tensor], bool]:
+        """The places of each result, or none, and whether the results are logs."""
+        if not args or "out" in kwargs:
+            return [], False
+        if name in ("sub", "rsub") and len(args) == 2 and not kwargs:
+            one, p = args if name == "sub" else args[::-1]
+            trace = self._trace(p)
+            if trace and not trace.is_log and id(one) not in self._traces and bool((torch.as_tensor(one) == 1).all()):
+                return [-trace.places], False
+        elif name in JOINS or name == "stack":
+            parts = [trace for part in args[0] if (trace := self._trace(part))]
+            if len(parts) == len(args[0]) and len({part.is_log for part in parts}) == 1:
+                return [func([part.places for part in parts], *args[1:], **kwargs)], parts[0].is_log
+        elif trace := self._trace(args[0]):
+            if name in CASTS:
+                return [trace.places], trace.is_log
+            if name == ("exp" if trace.is_log else "log"):
+                return [trace.places], not trace.is_log
+            if name in MOVES:
+                places = trace.places.clone(memory_format=torch.contiguous_format)
+                device = next(tensors_in([args[1:], kwargs]), places).device  # that of an index
+                return [part.cpu() for part in tensors_in(func(places.to(device), *args[1:], **kwargs))], trace.is_log
+        return [], False
+
+    def _note(self, output: Any, places: list[Tensor], is_log: bool, dtype: torch.dtype) -> None:
+        for tensor, own in zip(tensors_in(output), places, strict=True):
+            if tensor.shape == own.shape and tensor.dtype in (dtype, torch.float32, torch.float64):
+                self._traces[id(tensor)] = _Trace(tensor, _version(tensor), own, is_log)
+
+    def _trace(self, tensor: object) -> _Trace | None:
+        trace = self._traces.get(id(tensor))
+        return trace if trace and trace.version == _version(trace.tensor) else None
+
+
+def _version(tensor: Tensor) -> int:
+    """It rises with every change in place, through any view."""
+    return 0 if tensor.is_inference() else tensor._version
