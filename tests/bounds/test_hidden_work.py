@@ -13,6 +13,7 @@ from torch import nn
 import medrobust as mr
 from medrobust.bounds import affine
 from medrobust.models.margin import margin
+from medrobust.models.outputs import read_outputs
 from tests.bounds.zoo import SHAPE, ZOO, make
 from tests.helpers import Residual, batch, linear
 
@@ -188,6 +189,15 @@ def test_harmless_habits_are_bounded(body):
     torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)
 
 
+def test_a_compiled_model_is_read_uncompiled():
+    def backend(graph, inputs):
+        raise AssertionError("compiled")
+
+    net, (x, y) = linear(), batch(4, 1, 4)
+    model = torch.compile(nn.Sequential(net, nn.Softmax(1)), backend=backend)
+    torch.testing.assert_close(mr.bounds.margin(model, x, y, THREAT), mr.bounds.margin(net, x, y, THREAT))
+
+
 def overwritten(p, x):
     p[x.mean((1, 2, 3)) > 2] = 0.5
     return p
@@ -241,6 +251,17 @@ def test_a_plain_ending_is_bounded_as_the_logits_before_it(classes, ending, logi
     model, (x, y) = Around(lambda self, x: ending(self.net(x)), classes), batch(6, 1, 4)
     exact = margin(logits(model.net(x)), y).detach()
     torch.testing.assert_close(mr.bounds.margin(model, x, y, mr.Threat(0), "interval"), exact, atol=1e-6, rtol=0)
+
+
+def test_attacks_see_a_rule_that_only_some_images_set_off():
+    def body(self, x):
+        p = self.net(x).softmax(1)
+        return p.flip(1) if x.mean() > 0.9 else p
+
+    model, x = Around(body), batch(4, 1, 4)[0]
+    logits = read_outputs(model, x).logits
+    for images in (x, torch.ones_like(x)):
+        torch.testing.assert_close(logits(images).softmax(1), model(images))
 
 
 def test_one_output_in_the_unit_range_is_asked_about_and_decides_as_told():
@@ -299,10 +320,11 @@ def test_no_float64_convolution_reaches_cudnn(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_scripted_function_that_has_become_a_fused_kernel_is_refused():
-    for count in (1, 4) * 10:
-        scripted(torch.rand(count, 1, 4, 4, device="cuda"))
-    with pytest.raises(mr.bounds.UnboundableError, match="out of sight"):
-        bound(before(lambda x: x + scripted(x))(), "cuda")
+    with torch.jit.optimized_execution(torch._C._cuda_getDeviceCount() > 0):  # a simulated device cannot fuse
+        for count in (1, 4) * 10:
+            scripted(torch.rand(count, 1, 4, 4, device="cuda"))
+        with pytest.raises(mr.bounds.UnboundableError, match="out of sight"):
+            bound(before(lambda x: x + scripted(x))(), "cuda")
 
 
 @pytest.mark.gpu

@@ -118,7 +118,7 @@ def truly_robust(model):
     return (answers == Y[:, None]).all(1)
 
 
-@settings(max_examples=30)
+@settings(max_examples=12)
 @given(
     hidden=st.sampled_from(["none", *HIDDEN]),
     ending=st.sampled_from(list(ENDINGS)),

@@ -12,8 +12,8 @@ from medrobust.models.operators import tensors_in
 
 RANDOM = "A model that draws random numbers cannot be bounded."
 HIDDEN = (
-    "The model cannot be bounded: part of it runs out of sight, as scripted, traced, compiled or custom code does, "
-    "or on another thread. Use the plain PyTorch code that it came from."
+    "The model cannot be bounded: part of it runs out of sight, as scripted, traced or custom code does, or on "
+    "another thread. Use the plain PyTorch code that it came from."
 )
 STATEFUL = "The model cannot be bounded: it changes {} as it runs, so its answer may depend on earlier images."
 

@@ -5,7 +5,7 @@ That something is constant is established from where its memory came from, never
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from medrobust.engine import Exact
 from medrobust.errors import InputError
 from medrobust.models.endings import SQUASHES
 from medrobust.models.margin import class_scores
-from medrobust.models.modes import evaluating
+from medrobust.models.modes import evaluating, uncompiled
 from medrobust.models.operators import DESCRIPTIONS, MOVES, operator_name, tensors_in
 
 # A classifier may end in these, so they are refused only if the output needs their result.
@@ -54,7 +54,7 @@ def read(model: nn.Module, x: Tensor, *, as_classifier: bool, to_train: bool) ->
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise UnboundableError("A TorchScript module cannot be bounded. Use the nn.Module that it came from.")
     image = x[:1].detach().as_subclass(Tensor)
-    with evaluating(model), full_precision(x.device), torch.no_grad(), seeded(0, x.device):
+    with evaluating(model), full_precision(x.device), torch.no_grad(), seeded(0, x.device), uncompiled():
         recorder, value = _record(model, image, as_classifier=as_classifier, to_train=to_train)
         graph = recorder.builder.finish(value)
 
@@ -169,7 +169,7 @@ class _Recorder(TorchFunctionMode):
         if written:
             self._forget_views(name, tensors, {memory(tensor) for tensor in written})
         results = list(tensors_in(output))
-        each = [values] * len(results) if isinstance(values, _Unbounded) else values
+        each: Sequence[Value | _Unbounded] = [values] * len(results) if isinstance(values, _Unbounded) else values
         for tensor, value in zip(results, each, strict=True):
             fits = isinstance(value, _Unbounded) or tensor.shape == value.places.shape
             if tensor.dtype not in (torch.float32, torch.float64) or not fits:

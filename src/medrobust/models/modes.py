@@ -1,7 +1,8 @@
 """Running someone's model for inference and leaving it as it was."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -18,6 +19,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """A model under `torch.compile` runs its own Python inside the block, where it can be watched."""
+    if "torch._dynamo" not in sys.modules or torch.compiler.is_compiling():  # importing it takes seconds
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
 
 
 @contextmanager

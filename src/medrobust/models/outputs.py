@@ -14,7 +14,7 @@ from medrobust.errors import InputError, require_choice
 from medrobust.models.classifier import Classifier
 from medrobust.models.endings import Ending, Follower
 from medrobust.models.margin import class_scores, log_odds
-from medrobust.models.modes import evaluating
+from medrobust.models.modes import evaluating, uncompiled
 
 KINDS = ("auto", "logits", "probabilities")
 _SAMPLE = 16
@@ -40,7 +40,7 @@ class Scored:
     """The class whose odds against the rest decide, with `shift` as their threshold."""
     shift: float = 0.0
     doubtful: tuple[int, ...] = ()
-    """Outputs that may be probabilities or logits. The highest of several is the same either way; a threshold is not."""
+    """Outputs that may be probabilities or logits. That matters to a threshold, not to which is the highest."""
 
     def __post_init__(self) -> None:
         if self.label in self.doubtful:
@@ -92,7 +92,7 @@ class _Scores(nn.Module):
             return _unsquashed(_numbers(self.model(x), count), self._scored.squash)
         # The engine traces with fake tensors. A trace fails at a branch on the image, so there is no other path.
         is_traced = torch.compiler.is_compiling() or type(x) is not Tensor
-        with Follower(count, ending.number, follows=not is_traced) as follower:
+        with uncompiled(), Follower(count, ending.number, follows=not is_traced) as follower:
             returned = self.model(x)
         if follower.entering is not None and (is_traced or follower.ending(_unwrapped(returned)) == ending):
             return ending.logits(follower.entering.reshape(count, -1))
@@ -103,7 +103,7 @@ def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: boo
     """Works out whether the model returns logits or probabilities. `strict` refuses outputs that could be either."""
     require_choice("kind of output", kind, KINDS)
     with evaluating(model), full_precision(x.device), torch.no_grad(), seeded(0, x.device):
-        with Follower(len(x)) as follower:
+        with uncompiled(), Follower(len(x)) as follower:
             returned = model(x.clone())
         output = _numbers(returned, len(x))
         if len(output) != len(x):
