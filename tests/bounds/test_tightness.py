@@ -93,7 +93,7 @@ def test_windows_and_chunks_do_not_change_the_bound(name, norm, monkeypatch):
     model, x, y = zoo.make(name, 0), torch.rand(2, *zoo.SHAPE).double(), torch.tensor([0, 1])
 
     def bound():
-        return mr.bounds.margin(model, x, y, mr.Threat(0.05, norm), slopes="wong-kolter")
+        return mr.bounds.margin(model, x, y, mr.Threat(0.05, norm), slopes="wong-kolter", outputs="logits")
 
     monkeypatch.setattr(linear, "cheapest_frame", frame.whole_frame)
     expected = bound()
@@ -112,8 +112,10 @@ def test_optimising_slopes_tightens_the_bound(name):
         torch.tensor([0, 1] * 2),
         mr.Threat(0.1),
     )
-    interval = mr.bounds.margin(model, x, y, threat, "interval")
-    crown, optimised = (mr.bounds.margin(model, x, y, threat, slopes=slopes) for slopes in ("crown", "optimised"))
+    interval = mr.bounds.margin(model, x, y, threat, "interval", outputs="logits")
+    crown, optimised = (
+        mr.bounds.margin(model, x, y, threat, slopes=slopes, outputs="logits") for slopes in ("crown", "optimised")
+    )
     assert (interval <= crown + 1e-9).all()
     assert optimised.mean() > crown.mean()
 
