@@ -6,6 +6,8 @@ from pathlib import Path
 import pandas as pd
 from torch import nn
 
+from medrobust.data.digests import digest
+from medrobust.data.formats import read_bytes
 from medrobust.errors import InputError
 from medrobust.models.classifier import Classifier, load_classifier
 from medrobust.models.onnx_model import OnnxModel
@@ -14,19 +16,46 @@ from medrobust.models.state_dicts import load_weights
 from medrobust.runs.call import OPENED
 
 
-def load_model(path: str | Path, *, arch: str | None = None, size: int = 224) -> nn.Module:
-    """A model on the CPU, in evaluation mode: a .safetensors file that medrobust saved, or a .onnx file.
+def load_model(
+    path: str | Path,
+    *,
+    arch: str | None = None,
+    size: int = 224,
+    weights: str | None = None,
+    transform_input: bool | None = None,
+) -> nn.Module:
+    """A model on the CPU, in evaluation mode.
 
-    With `arch`, a timm or torchvision name, it is a state dict of that network, for images of `size`.
+    Args:
+        path: A .safetensors file that medrobust saved, a .onnx file, or a state dict.
+        arch: A state dict's network: a timm or torchvision name, which may start with "timm:" or "torchvision:".
+        size: The side of a state dict's images, in pixels.
+        weights: Which set to take from a checkpoint that holds several, such as "state_dict_ema".
+        transform_input: That setting of torchvision's GoogLeNet and Inception v3, which a state dict does not hold.
     """
     path = Path(path)
-    OPENED[model := _read(path, arch, size)] = {"path": path.absolute(), "arch": arch, "size": size}
+    if arch is not None:
+        model: nn.Module = load_weights(path, arch, size, weights, transform_input)
+    elif weights is not None or transform_input is not None:
+        raise InputError(
+            f"--weights and --transform-input are for a state dict. Leave them out for {path}, or give --arch."
+        )
+    else:
+        model = _read(path)
+    opened = {
+        "path": path.absolute(),
+        "arch": arch,
+        "size": size,
+        "weights": weights,
+        "transform_input": transform_input,
+    }
+    if isinstance(model, OnnxModel):
+        opened["file_digest"] = digest(read_bytes(path))  # two graphs can have the same weights
+    OPENED[model] = opened
     return model
 
 
-def _read(path: Path, arch: str | None, size: int) -> nn.Module:
-    if arch is not None:
-        return load_weights(path, arch, size)
+def _read(path: Path) -> nn.Module:
     if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin") and path.is_file():
         raise InputError(f"{path} is read as a state dict, which needs its network's name. Give it with --arch.")
     return OnnxModel(path).eval() if path.suffix.lower() == ".onnx" else load_classifier(path)

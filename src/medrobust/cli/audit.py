@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import medrobust as mr
-from medrobust.cli import inputs, options
+from medrobust.cli import inputs, model_options, options
 from medrobust.cli.output import conclude
 
 _PASSED_ON = (
@@ -30,6 +30,8 @@ def audit(
     arch: Annotated[
         str | None, Option(metavar="NAME", help="A state dict's network: a timm or torchvision name.")
     ] = None,
+    weights: model_options.Weights = None,
+    transform_input: model_options.TransformInput = None,
     normalise: options.Normalise = None,
     bgr: Annotated[bool, Option("--bgr", help="The model takes blue first.")] = False,
     outputs: Annotated[str, Option(metavar="auto|logits|probabilities", help="What the model returns.")] = "auto",
@@ -70,7 +72,9 @@ def audit(
     """
     given = inputs.all_options(locals())
     size = inputs.size_for_state_dict(given)
-    loaded = {name: inputs.model_from(path, given, size) for name, path in zip(_names(models), models, strict=True)}
+    names = _names(models)
+    opened = inputs.models_from([*models, surrogate] if surrogate else models, given, size)
+    loaded = dict(zip(names, opened, strict=False))
     own = inputs.unwrapped(next(iter(loaded.values())))
     if shared["size"] not in (None, own.size):
         raise mr.InputError(f"{models[0]} takes images of {own.size} px, so --size cannot be {size}.")
@@ -82,7 +86,7 @@ def audit(
         positive=shared["positive"],
         require=require or (),
         threshold=threshold or None,
-        surrogate=inputs.model_from(surrogate, given, own.size) if surrogate else None,
+        surrogate=opened[-1] if surrogate else None,
         progress=True,
         **{name: given[name] for name in _PASSED_ON},
     )

@@ -1,5 +1,7 @@
 """Turning shared options into the API's arguments."""
 
+from collections.abc import Iterable
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,17 +39,46 @@ def training_arguments(given: dict[str, Any], start: Any = None) -> dict[str, An
     return arguments | {name: given[name] for name in ("out", *options.TRAINING)}
 
 
-def model_from(path: Path, given: dict[str, Any], size: int | None) -> "nn.Module":
-    """The options about preprocessing apply to the models that do not hold their own."""
+def refuse_unused(given: dict[str, Any], names: Iterable[str], purpose: str) -> None:
+    """Refuse any of these options that was given."""
+    for name in names:
+        value = given.get(name)
+        is_off = value is False and name != "transform_input"
+        if value is not None and value != [] and not is_off:
+            raise mr.InputError(f"--{name.replace('_', '-')} would be ignored: it is for {purpose}. Leave it out.")
+
+
+def models_from(paths: list[Path], given: dict[str, Any], size: int | None) -> list["nn.Module"]:
+    """The options about weights and preprocessing apply to the models that do not hold their own."""
     from medrobust.models.file import is_model_file
 
-    if is_model_file(path):
-        return mr.load_model(path)
-    arch = None if path.suffix.lower() == ".onnx" else given["arch"]
-    model = mr.load_model(path, arch=arch, size=size or 224)
+    foreign = [path for path in paths if not is_model_file(path)]
+    count = sum(path.suffix.lower() != ".onnx" for path in foreign)
+    if not foreign:
+        refuse_unused(given, ("normalise", "bgr"), "a model that medrobust did not save")
+    if not count:
+        refuse_unused(given, ("weights", "transform_input"), "a state dict")
+    chosen = given["weights"] or [None]
+    if len(chosen) not in (1, count):
+        raise mr.InputError(f"Give --weights once, or once for each of the {count} state dicts.")
+    models, weights = [], cycle(chosen)
+    for path in paths:
+        if path not in foreign:
+            models.append(mr.load_model(path))
+        elif path.suffix.lower() == ".onnx":
+            models.append(_preprocessed(mr.load_model(path), path, given, is_state_dict=False))
+        else:
+            own = unwrapped(models[0]).size if models else 224
+            answers = {"weights": next(weights), "transform_input": given["transform_input"]}
+            model = mr.load_model(path, arch=given["arch"], size=size or own, **answers)
+            models.append(_preprocessed(model, path, given, is_state_dict=given["arch"] is not None))
+    return models
+
+
+def _preprocessed(model: "nn.Module", path: Path, given: dict[str, Any], *, is_state_dict: bool) -> "nn.Module":
     if given["normalise"] is not None:
         return mr.Preprocessed(model, given["normalise"], bgr=given.get("bgr", False))
-    if arch or given.get("bgr", False):
+    if is_state_dict or given.get("bgr", False):
         raise mr.InputError(
             f"{path} does not say how its input was normalised, and a wrong guess makes it look robust. "
             "Give --normalise: imagenet, 0-255, MEAN/STD, or none for pixels in [0, 1]."

@@ -9,7 +9,7 @@ from medrobust.cli import options
 
 def predict(
     model: options.Model,
-    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="PNG, JPEG, TIFF or BMP files.")],
+    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="PNG, JPEG, TIFF, BMP or DICOM files.")],
     device: options.Device = "auto",
 ) -> None:
     """Classify images. Prints CSV: the prediction and each class's probability."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import medrobust as mr
-from medrobust.cli import inputs, options
+from medrobust.cli import inputs, model_options, options
 from medrobust.cli.output import conclude, console, show_model
 
 _METHODS = (
@@ -12,6 +12,7 @@ _METHODS = (
     "For proofs: ibp, mtl-ibp, pvt, pvt-direct, wong-kolter, rub or smooth. "
     "On a trained model: verifier or rub-head. M:NORM names a ball, as in arub:l1."
 )
+_OF_THE_AUDIT = ("quick", "budget", "iterations", "replace")
 
 
 @options.with_groups(options.TRAINING, options.DATA)
@@ -24,6 +25,8 @@ def train(
     start: Annotated[
         Path | None, Option("--from", metavar="MODEL", help="A trained model to harden, and compare with.")
     ] = None,
+    weights: model_options.Weights = None,
+    transform_input: model_options.TransformInput = None,
     normalise: options.Normalise = None,
     classes: options.Classes = None,
     quick: options.Quick = False,
@@ -34,13 +37,18 @@ def train(
 ) -> None:
     """Train one model. The same command resumes an interrupted run."""
     given, result = inputs.all_options(locals()), None
-    model = inputs.model_from(start, given, inputs.size_for_state_dict(given)) if start else None
+    if start is None:
+        inputs.refuse_unused(
+            given, ("weights", "transform_input", "normalise", "classes"), "the model given with --from"
+        )
+    model = inputs.models_from([start], given, inputs.size_for_state_dict(given))[0] if start else None
     arguments = inputs.training_arguments(given, inputs.unwrapped(model))
     # A verifier changes no answer, and rub-head's ε is not one of images.
     if model is None or arguments["threat"] is None or method.partition(":")[0] in ("verifier", "rub-head"):
+        inputs.refuse_unused(given, _OF_THE_AUDIT, "the audit that follows hardening a --from model at an --eps")
         mr.train(method=method, start=model, classes=classes, **arguments)
     else:
-        arguments |= {name: given[name] for name in ("quick", "budget", "iterations", "replace")}
+        arguments |= {name: given[name] for name in _OF_THE_AUDIT}
         result = mr.harden(model, method=method, classes=classes, **arguments)[1]
     show_model(out)
     if method == "smooth":

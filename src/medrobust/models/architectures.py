@@ -11,7 +11,13 @@ from medrobust.errors import InputError
 from medrobust.models import provable
 from medrobust.models.preprocessing import NAMED
 
+TIMM = "timm:"
 TORCHVISION = "torchvision:"
+TRANSFORM_INPUT = "+transform_input"
+"""Ends the name of a torchvision network that is made with that setting, so that a model file holds it."""
+WITH_TRANSFORM_INPUT = ("googlenet", "inception_v3")
+AUXILIARY_HEADS = ("aux1.", "aux2.", "AuxLogits.")
+"""Of those two networks. They play no part in a prediction, and are never built."""
 
 
 class Shape(NamedTuple):
@@ -73,6 +79,11 @@ def default_architecture(size: int) -> str:
     return "thesis-resnet18" if size >= 64 else "small-cnn"
 
 
+def bare_name(arch: str) -> str:
+    """Without its library and settings."""
+    return arch.removeprefix(TIMM).removeprefix(TORCHVISION).removesuffix(TRANSFORM_INPUT)
+
+
 def build(name: str, shape: Shape, *, pretrained: bool) -> Built:
     if name.startswith(TORCHVISION):
         return _torchvision(name.removeprefix(TORCHVISION), shape, pretrained)
@@ -82,11 +93,14 @@ def build(name: str, shape: Shape, *, pretrained: bool) -> Built:
 def _torchvision(name: str, shape: Shape, pretrained: bool) -> Built:
     from torchvision import models
 
-    if name not in models.list_models(models):
+    name, options, transform_input = name.removesuffix(TRANSFORM_INPUT), {}, name.endswith(TRANSFORM_INPUT)
+    if name in WITH_TRANSFORM_INPUT:
+        options = {"transform_input": transform_input, "aux_logits": False, "init_weights": False}
+    if name not in models.list_models(models) or (transform_input and not options):
         raise InputError(f"torchvision has no classifier named {name!r}.")
     if pretrained or shape.channels != 3:
         raise InputError(f"torchvision's {name} is for colour images and weights that you have. Use timm's otherwise.")
-    return Built(models.get_model(name, num_classes=shape.classes), *NAMED["imagenet"])
+    return Built(models.get_model(name, num_classes=shape.classes, **options), *NAMED["imagenet"])
 
 
 def _timm(name: str, shape: Shape, pretrained: bool) -> Built:
