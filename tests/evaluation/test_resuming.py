@@ -1,4 +1,5 @@
 import copy
+import os
 from functools import partial
 
 import pandas as pd
@@ -103,3 +104,29 @@ def test_an_audit_goes_on_in_smaller_batches_when_memory_runs_out(trained, phant
     assert cramped.refusals
     assert not found.inconclusive
     assert found.images.verdict.tolist() == expected.images.verdict.tolist()
+
+
+class CutOff(nn.Module):
+    """Wrong on just the image with these pixels, so that no sample of the others shows it."""
+
+    def __init__(self, model, pixels, held=None):
+        super().__init__()
+        self.model, self.pixels, self.held = model, pixels, held
+
+    def forward(self, x):
+        scores = self.model(x)
+        return torch.where((x.flatten(1) == x.new_tensor(self.pixels)).all(1)[:, None], scores.flip(1), scores)
+
+
+def test_saved_work_is_not_used_for_a_model_that_differs_on_one_image(trained, phantoms, tmp_path):
+    x, y = (tensor[:8] for tensor in phantoms.split("test").tensors())
+    audit = partial(mr.audit, data=(x, y), eps=0.005, attacks="fgsm", budget=0, fast=False, out=tmp_path)
+    before, after = (audit(CutOff(trained, pixels)).images.verdict for pixels in (-1, x[5].flatten().tolist()))
+    assert (before.eq("wrong") != after.eq("wrong")).tolist() == [row == 5 for row in range(8)]
+
+
+def test_a_model_that_cannot_be_established_is_audited_afresh(trained, phantoms, tmp_path, capsys):
+    model = CutOff(trained, -1, held=os.getenv)
+    mr.audit(model, phantoms, 0.005, attacks="fgsm", budget=0, fast=False, out=tmp_path, progress=True)
+    assert "cannot be resumed" in " ".join("".join(capsys.readouterr()).split())
+    assert not (tmp_path / "progress").exists()

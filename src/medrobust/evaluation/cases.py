@@ -18,6 +18,7 @@ from medrobust.errors import InputError
 
 Data = Dataset | tuple[Tensor, Tensor]
 SUBGROUP = "by:"
+_READ_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,14 @@ class Cases:
 
     def subset(self, kept: NDArray[Any]) -> "Cases":
         return replace(self, rows=self.rows.iloc[kept].reset_index(drop=True))
+
+    def in_grey(self) -> "Cases | None":
+        """With one channel, if the images have three that are equal in every one of them."""
+        for start in range(0, len(self), _READ_AT_ONCE):
+            x = self.images(slice(start, start + _READ_AT_ONCE), torch.device("cpu"))
+            if x.dim() != 4 or x.shape[1] != 3 or not (x[:, :1] == x[:, 1:]).all():
+                return None
+        return replace(self, read=lambda rows, device: self.read(rows, device)[:, :1].contiguous())
 
     def named(self, outputs: int) -> "Cases":
         """Check the labels against the model's number of outputs, and name the classes if nothing else has."""

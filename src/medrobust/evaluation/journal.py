@@ -32,14 +32,21 @@ R = TypeVar("R")
 def journal_folder(
     out: Path | None, subject: Subject, surrogate: Subject | None, settings: AuditSettings
 ) -> Path | None:
-    """Named after all that the findings depend on, so that those of other settings are never picked up."""
+    """Named after all that the findings depend on. None for a model that cannot be told from another."""
     if not out and ranks.count() == 1:
         return None
-    subjects = [subject, *[surrogate] * bool(surrogate)]
-    facts = ascii([__version__, asdict(settings), [each.identity for each in subjects if each]])
+    subjects = [subject, surrogate] if surrogate else [subject]
+    facts = ascii([__version__, asdict(settings), [each.identity for each in subjects]])
     ranks.require_same("models, images or settings", facts)
-    answers = b"".join(each.fingerprint() for each in subjects if each)
-    return out and out / "progress" / digest(facts.encode() + answers)[:16]
+    if not out or not (models := _fingerprints(subjects)):
+        return None
+    return out / "progress" / digest((facts + models).encode())[:16]
+
+
+@on_first  # a model may hold its process's own number or device
+def _fingerprints(subjects: list[Subject]) -> str | None:
+    known = [each.fingerprint for each in subjects if isinstance(each.fingerprint, str)]
+    return "".join(known) if len(known) == len(subjects) else None
 
 
 class Journal:

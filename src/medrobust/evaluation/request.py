@@ -64,11 +64,11 @@ class Request:
         audits, parts, checks = {}, [], []
         for name, subject in subjects.items():
             surrogate = self._surrogate_for(subject)
+            self._say_if_unknown(name, subject, surrogate)
             audits[name] = audit_model(subject, self.settings, self.progress, name, surrogate, self.out)
-            known = {
-                "weights_digest": weights_digest(subject.scored.model.state_dict()),
-                "threshold": subject.threshold,
-            }
+            known = {"weights_digest": weights_digest(subject.model.state_dict()), "threshold": subject.threshold}
+            if subject.is_grey:
+                known["grey"] = True
             parts.append(part := tabulate(name, 0, audits[name], self.settings, known | facts))
             checks += [requirement.check(part.summary, part.run["models"][0]) for requirement in self.requirements]
         run = describe_run("audit", self.data, self.settings, self.device, time.perf_counter() - started)
@@ -131,7 +131,20 @@ class Request:
     def _surrogate_for(self, subject: Subject) -> Subject | None:
         if self.surrogate is None:
             return None
-        return Subject.of(self.surrogate, subject.cases, self.device, label=subject.scored.label)
+        try:
+            return subject.surrogate(self.surrogate)
+        except InputError:
+            if self.reading.outputs == "auto":
+                raise
+            return subject.surrogate(self.surrogate, self.reading.outputs)  # its output does not say what it is
+
+    def _say_if_unknown(self, name: str, *subjects: Subject | None) -> None:
+        for subject in subjects:
+            if self.out and subject and not isinstance(subject.fingerprint, str):
+                self.progress.say(
+                    f"{name}: this audit starts afresh and cannot be resumed. There is no telling whether a model is "
+                    f"the same as before, since {subject.fingerprint}."
+                )
 
     def _label_columns(self) -> Tensor | None:
         """(images, labels), if each image has several."""

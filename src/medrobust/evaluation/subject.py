@@ -2,7 +2,9 @@
 
 import copy
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,11 +16,15 @@ from medrobust.errors import InputError
 from medrobust.evaluation.cases import Cases
 from medrobust.memory import Backoff, fitting
 from medrobust.models.classifier import Classifier
+from medrobust.models.fingerprint import UnknownModelError, fingerprint
+from medrobust.models.grey import GreyInput
 from medrobust.models.identity import model_digest
 from medrobust.models.margin import class_scores, log_odds
 from medrobust.models.modes import preserved
+from medrobust.models.onnx_model import OnnxModel
 from medrobust.models.outputs import Scored, read_outputs
 from medrobust.models.preprocessing import Preprocessed
+from medrobust.models.state_dicts import Loaded
 
 # On the CPU, a larger batch would have activations that glibc maps, and the system clears, anew for every layer.
 _BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 128 * 224**2}
@@ -32,12 +38,49 @@ class Subject:
     """A batch of images, of the model's device and type."""
     threshold: float | None = None
     """On the positive class's probability. None means that the highest score decides."""
+    is_grey: bool = False
+    """Whether the images are grey and have one channel here, though the model takes three."""
+    each_class: Cases | None = None
+    """The cases before a threshold set one class against the rest."""
 
     @classmethod
     def of(
         cls, model: nn.Module, cases: Cases, device: torch.device, outputs: str = "auto", label: int | None = None
     ) -> "Subject":
         """`label` picks one output of a multi-label model."""
+        grey = cases.in_grey()
+        subject = cls._read(model, grey or cases, device, outputs, label, was_in_colour=grey is not None)
+        return replace(subject, cases=subject.cases.named(subject.scored.classes))
+
+    def surrogate(self, model: nn.Module, outputs: str = "auto") -> "Subject":
+        """Another model, to be attacked on the same images and for the same decision."""
+        other = self._read(model, self.cases, self.like.device, outputs, self.scored.label, was_in_colour=self.is_grey)
+        is_grouped = self.each_class is not None and other.scored.classes > 2
+        cases = self.each_class if self.each_class and is_grouped else self.cases
+        own = model.classes if isinstance(model, Classifier) else ()
+        if own != cases.classes and sorted(own) == sorted(cases.classes or ()):
+            raise InputError(
+                f"The surrogate has the classes in another order ({', '.join(own)}), so its attacks would aim at the "
+                "wrong ones. Give a --surrogate with the order of the model."
+            )
+        other = replace(other, cases=cases.named(other.scored.classes))
+        return other._at_odds(self.scored.shift) if is_grouped else other
+
+    @classmethod
+    def _read(
+        cls,
+        model: nn.Module,
+        cases: Cases,
+        device: torch.device,
+        outputs: str,
+        label: int | None,
+        *,
+        was_in_colour: bool,
+    ) -> "Subject":
+        first, channels = cases.images(slice(1), device), _stated_channels(model)
+        is_grey = first.dim() == 4 and first.shape[1] == 1 and (channels == 3 if channels else was_in_colour)
+        if is_grey and not isinstance(model, Classifier):
+            model = GreyInput(model)
         if any(tensor.device != device for tensor in [*model.parameters(), *model.buffers()]):
             model = copy.deepcopy(model).to(device)
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
@@ -60,7 +103,12 @@ class Subject:
                 )
             scored = replace(scored, label=label)
         own = model.threshold if isinstance(model, Classifier) and model.threshold != 0.5 else None
-        return cls(scored, cases.named(scored.classes), like[:2], own)
+        return cls(scored, cases, like[:2], own, is_grey)
+
+    @property
+    def model(self) -> nn.Module:
+        """As the user gave it."""
+        return self.scored.model.model if isinstance(self.scored.model, GreyInput) else self.scored.model
 
     @property
     def is_ours(self) -> bool:
@@ -76,16 +124,19 @@ class Subject:
 
     @property
     def identity(self) -> tuple[object, ...]:
+        """The weights, the images and how the output is read. `fingerprint` adds the model's code."""
         scored, cases = self.scored, self.cases
-        reading = scored.squash, scored.label, self.threshold, cases.classes, cases.positive
-        return model_digest(scored.model), cases.digest, digest(cases.rows.unit.to_numpy(str).tobytes()), *reading
+        images = cases.digest, digest(cases.rows.unit.to_numpy(str).tobytes()), self.like.shape[1:], self.like.dtype
+        reading = scored.squash, scored.label, scored.shift, self.threshold, cases.classes, cases.positive
+        return model_digest(scored.model), *images, *reading
 
-    def fingerprint(self) -> bytes:
-        """A model's code can change while its weights stay, and then so do its answers between grey levels."""
-        probe = (self.like + 1e-3 * torch.arange(self.like.numel()).sin().view(self.like.shape).to(self.like)).clamp(
-            0, 1
-        )
-        return Exact(self.scored.judge)(probe).cpu().numpy().tobytes()
+    @cached_property
+    def fingerprint(self) -> str | UnknownModelError:
+        """Or why the model cannot be told from another."""
+        try:
+            return fingerprint(self.scored.model)
+        except UnknownModelError as error:
+            return error
 
     def scores(self, cases: Cases, batch_size: int | None = None) -> Tensor:
         exact, size = Exact(self.scored.judge), fitting(batch_size or self.batch_size)
@@ -118,11 +169,22 @@ class Subject:
             raise InputError(
                 "Each output is a probability of its own. Say which has the threshold with --output-index."
             )
-        cases = self.cases if self.scored.classes == 2 else self.cases.against_the_rest()
         probability = float(torch.tensor(odds, dtype=torch.float64).sigmoid())
-        return Subject(self.scored.deciding_at(self._positive(), odds), cases, self.like, probability)
+        subject = replace(self, scored=self.scored.deciding_at(self._positive(), odds), threshold=probability)
+        if self.scored.classes == 2:
+            return subject
+        return replace(subject, cases=self.cases.against_the_rest(), each_class=self.cases)
 
     def _positive(self) -> int:
         if self.cases.positive_number is None:
             raise InputError("A threshold applies to the positive class. Name it with --positive.")
         return self.cases.positive_number
+
+
+def _stated_channels(model: nn.Module) -> int | None:
+    if isinstance(model, Preprocessed):
+        return 3 if max(len(model.mean), len(model.std)) == 3 else _stated_channels(model.model)
+    with suppress(InputError):  # an ONNX file need not take images
+        if isinstance(model, Classifier | Loaded | OnnxModel):
+            return model.channels
+    return None

@@ -12,6 +12,7 @@ from medrobust.data.options import Window
 from medrobust.errors import InputError
 from medrobust.models.architectures import Shape, build
 from medrobust.models.file import ModelFile, read_model_file, write_model_file
+from medrobust.models.grey import three_channels
 from medrobust.models.record import Record
 
 
@@ -19,6 +20,7 @@ class Classifier(nn.Module):
     """Takes images in [0, 1], so ε is in image units, and returns one score a class.
 
     The highest score is the decision: the threshold is already counted in, so any attack works at that threshold.
+    A model of three channels also takes grey images in one.
     """
 
     mean: Tensor
@@ -56,6 +58,10 @@ class Classifier(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
         self._threshold_shift()
 
+    def __call__(self, x: Tensor) -> Any:
+        # Here and not in `forward`, so that hooks and subclasses see the channels that the model was made for.
+        return super().__call__(three_channels(x) if self.channels == 3 else x)
+
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[1:] != (self.channels, self.size, self.size):
             wanted = f"(N, {self.channels}, {self.size}, {self.size})"
@@ -78,8 +84,12 @@ class Classifier(nn.Module):
 
     def save(self, path: str | Path) -> None:
         """Write one .safetensors file and, beside it, the record of what the model was trained on."""
+        write_model_file(Path(path), self.as_file())
+
+    def as_file(self) -> ModelFile:
+        """All that `save` keeps."""
         settings = {name: getattr(self, name) for name in _SETTINGS}
-        write_model_file(Path(path), ModelFile(settings, self.state_dict(), self.attachments, self.record))
+        return ModelFile(settings, self.state_dict(), self.attachments, self.record)
 
 
 _SETTINGS = ("arch", "classes", "size", "channels", "positive", "threshold", "window")
@@ -89,12 +99,15 @@ def load_classifier(path: str | Path) -> Classifier:
     """A saved Classifier, on the CPU and in evaluation mode."""
     stored = read_model_file(Path(path))
     try:
-        settings: dict[str, Any] = {name: ({"window": None} | stored.settings)[name] for name in _SETTINGS}
-        with torch.random.fork_rng([]):
-            model = Classifier(**settings)
-        model.load_state_dict(stored.weights)
+        return from_file(stored)
     except (KeyError, TypeError, RuntimeError, ValueError) as error:
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"{path} does not describe a model that can be built: {cause}") from error
+
+
+def from_file(stored: ModelFile) -> Classifier:
+    with torch.random.fork_rng([]):
+        model = Classifier(**{name: stored.settings[name] for name in _SETTINGS})
+    model.load_state_dict(stored.weights)
     model.record, model.attachments = stored.record, stored.attachments
     return model.eval()

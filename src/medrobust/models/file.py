@@ -62,7 +62,7 @@ def read_model_file(path: Path) -> ModelFile:
         with safe_open(path, "pt") as file:
             settings = json.loads((file.metadata() or {})["medrobust"])
             is_newer = settings.pop("format_version") > FORMAT_VERSION
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in sorted(file.keys())}
     except SafetensorError as error:
         raise InputError(f"{path} is cut short, or is not a .safetensors file ({error}).") from error
     except (KeyError, TypeError, ValueError, AttributeError) as error:
