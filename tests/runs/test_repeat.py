@@ -70,3 +70,11 @@ def test_a_bad_record_is_refused(tmp_path, content, cause):
     (tmp_path / "run.json").write_text(json.dumps(content))
     with pytest.raises(mr.InputError, match=cause):
         mr.repeat(tmp_path)
+
+
+def test_a_recorded_option_that_played_no_part_does_not_stop_a_repeat(phantoms, tmp_path):
+    first = mr.train(phantoms, "fgsm", THREAT, epochs=1, out=tmp_path)
+    log = json.loads((tmp_path / "training.json").read_text())
+    log["call"]["arguments"] |= {"temper": 0.3, "classes": "a,b"}
+    (tmp_path / "training.json").write_text(json.dumps(log))
+    assert torch.equal(mr.repeat(tmp_path).network[0].weight, first.network[0].weight)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,19 @@ from medrobust.api.models import load_model
 from medrobust.api.studies import study
 from medrobust.api.training import harden, train
 from medrobust.errors import InputError
+from medrobust.models.classifier import Classifier
+from medrobust.models.identity import model_digest
 from medrobust.models.preprocessing import Preprocessed
+from medrobust.models.state_dicts import AmbiguousError
 from medrobust.progress import Progress
-from medrobust.runs.call import NOT_SETTINGS, describe_call, differences, is_input
+from medrobust.runs.call import NOT_SETTINGS, OPENED, describe_call, differences, is_input
 from medrobust.runs.folder import read_run
 from medrobust.threat import Threat
+from medrobust.training.methods import options_lacking
 from medrobust.training.recipe import Choices
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"audit": audit, "harden": harden, "study": study, "train": train}
+_LOADING = ("arch", "size", "weights", "transform_input")
 
 
 def repeat(
@@ -60,7 +66,7 @@ def repeat(
     if changes := differences(call, describe_call(call["function"], arguments)):
         raise InputError(f"This would not repeat {path}: {'; '.join(changes)}.")
 
-    outcome = function(**arguments, out=out, device=device, progress=progress)
+    outcome = function(**_in_effect(function, arguments), out=out, device=device, progress=progress)
     name = "model.safetensors" if function is train else "images.csv"
     if out and (before := path.with_name(name)).exists() and (after := Path(out) / name).exists():
         if before.read_bytes() == after.read_bytes():
@@ -84,8 +90,38 @@ def _opened(name: str, value: Any, moved: dict[str, Any], places: Iterator[str |
         return Threat(*value) if name == "threat" and value else value
     how: dict[str, Any] = dict(value["opened"] or {})
     if value["input"] == "model" and (place := next(places, None) or how.get("path")):
-        model: nn.Module = load_model(place, arch=how.get("arch"), size=how.get("size", 224))
-        return Preprocessed(model, tuple(how["normalise"]), bgr=how["bgr"]) if "normalise" in how else model
+        return _model(place, how, value["digest"])
     if how:
         return load_dataset(**how | moved, progress=progress)
     raise InputError(f"The run's {name} did not come from a file. Give it again, as mr.repeat(run, {name}=...).")
+
+
+def _model(path: str | Path, how: dict[str, Any], digest: str) -> nn.Module:
+    try:
+        model = load_model(path, **{name: how[name] for name in _LOADING if name in how})
+    except AmbiguousError as question:
+        # The run was not asked this, and its digest says what it took.
+        for answer in question.answers:
+            with suppress(AmbiguousError):
+                if model_digest(model := _model(path, how | {question.option: answer}, digest)) == digest:
+                    return model
+        raise
+    if "file_digest" in how and OPENED[model].get("file_digest") != how["file_digest"]:
+        raise InputError(f"{path} is not the file that the run was made with. Give that one with --model.")
+    return Preprocessed(model, tuple(how["normalise"]), bgr=how["bgr"]) if "normalise" in how else model
+
+
+def _in_effect(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """A record may hold options that played no part in its run, and that a new call would refuse."""
+    if function is audit:
+        return arguments
+    if function is study:
+        methods = {name: _without(own, options_lacking([name], own)) for name, own in arguments["methods"].items()}
+        return _without(arguments, options_lacking(methods, arguments)) | {"methods": methods}
+    start = arguments.get("start", arguments.get("model"))
+    unused = "classes" if start is None or isinstance(start, Classifier) else "arch"
+    return _without(arguments, [unused, *options_lacking([arguments["method"]], arguments)])
+
+
+def _without(options: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    return options | {name: None for name in names if name in options}

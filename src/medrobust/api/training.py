@@ -15,13 +15,14 @@ from medrobust.evaluation.request import Request
 from medrobust.evaluation.selecting import Selection, select_cases
 from medrobust.evaluation.settings import AuditSettings, chosen_attacks
 from medrobust.models.adopting import adopted
+from medrobust.models.architectures import bare_name
 from medrobust.models.classifier import Classifier
 from medrobust.progress import Progress
 from medrobust.runs.call import describe_call
 from medrobust.runs.folder import claimed
 from medrobust.threat import Threat
 from medrobust.training.job import Job
-from medrobust.training.methods import prepared_for
+from medrobust.training.methods import prepared_for, require_options
 from medrobust.training.recipe import Choices
 
 
@@ -41,13 +42,29 @@ def train(
     progress: bool | None = None,
     **choices: Unpack[Choices],
 ) -> Classifier:
-    """Train one model. With `out`, it is saved there, and the same call resumes from the last epoch's checkpoint.
+    """Train one model, and return it on the CPU, in evaluation mode.
 
-    `start` is a trained model to build on. It is left as it is. For a state dict, `classes` orders its outputs.
+    Args:
+        data: From `load_dataset`.
+        method: A training method's name. It may name its own ball, as in "arub:l1".
+        threat: The perturbation to train against.
+        start: A trained model to build on. It is left as it is.
+        classes: The order of the outputs of a `start` that came from a state dict.
+        out: The folder to save to. The same call resumes from the last epoch's checkpoint there.
+        preset: "default" or "thesis".
+        seed: Seeds the split, the first weights and the batches.
+        resplit: Ignore the split that the data declares, and draw a new one.
+        device: Where to train. By default a GPU, if there is one.
+        fast: False runs plain float32 PyTorch.
+        progress: Whether to show progress. By default, on a terminal or in a notebook.
+        choices: `arch`, `pretrained`, `epochs`, `batch_size`, `learning_rate` and `augment`; and `bound_weight`,
+            `temper` and `rivals`, each of which is refused by a method that does not have it.
     """
     call = describe_call("train", locals())
     reporter, where = Progress(progress), choose_device(device)
     job = _job(data, method, threat, start, classes, preset, choices, seed, resplit, fast, reporter)
+    if threat is not None and threat.eps and not job.threat.eps:
+        reporter.warn(f"{method} trains against no perturbation, so ε plays no part.")
     return job.run(Path(out) if out else None, where, reporter, method, call).model
 
 
@@ -71,7 +88,11 @@ def harden(
     progress: bool | None = None,
     **choices: Unpack[Choices],
 ) -> tuple[Classifier, Result]:
-    """Train a copy of `model` further, and audit it before and after on the same test patients."""
+    """Train a copy of `model` further, and audit it before and after on the same test patients.
+
+    Returns the new model, on the CPU, and the audit. `model` is `train`'s `start`. `quick`, `budget`, `iterations` and
+    `replace` are those of `audit`, and all other arguments those of `train`.
+    """
     call = describe_call("harden", locals())
     if threat is None:
         raise InputError("Hardening needs a threat to train against and to attack with.")
@@ -106,9 +127,19 @@ def _job(
     progress: Progress,
 ) -> Job:
     data, first = require_dataset(data), None
+    require_options([method], choices)
+    if start is None and classes is not None:
+        raise InputError(
+            "--classes orders the outputs of a model to start from. Give one with --from, or leave it out."
+        )
     if start is not None:
         first = adopted(start, names(classes or data.classes), data.positive, data.window)
-        choices = choices if isinstance(start, Classifier) else {**choices, "arch": None}
+        if classes is not None and tuple(names(classes)) != first.classes:
+            raise InputError(
+                f"The model to start from has the classes {', '.join(first.classes)}. Leave --classes out."
+            )
+        if bare_name(choices.get("arch") or "") == bare_name(first.arch):
+            choices = {**choices, "arch": first.arch}
     data = prepared_for(preset, method, data, first, progress)
     job = Job.plan(
         data, method, threat, preset=preset, choices=choices, seed=seed, resplit=resplit, fast=fast, start=first

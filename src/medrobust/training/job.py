@@ -1,8 +1,8 @@
 """One model to train: from a method's name and the data to a finished Classifier."""
 
 import copy
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +12,15 @@ from medrobust import ranks
 from medrobust.bounds import UnboundableError
 from medrobust.data.classes import require_positive_class
 from medrobust.data.dataset import Dataset
+from medrobust.data.digests import digest
 from medrobust.data.splits import Splits, make_splits
 from medrobust.devices import autotuned, seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError
 from medrobust.files import locked
-from medrobust.models.classifier import Classifier
+from medrobust.models.classifier import Classifier, from_file
 from medrobust.models.file import weights_digest
+from medrobust.models.fingerprint import UnknownModelError, fingerprint
 from medrobust.models.record import Record
 from medrobust.objectives import OBJECTIVES, Nominal, Objective
 from medrobust.objectives.bounded import Bounded
@@ -90,10 +92,22 @@ class Job:
             with seeded(self.seed, torch.device("cpu")):
                 model = self.start if isinstance(self.start, Classifier) else self._new_model(pretrained=False)
                 try:
-                    objective.bind(model, self.splits.train.images(slice(2), next(model.parameters()).device))
+                    objective.bind(model, self._learned_from.train.images(slice(2), next(model.parameters()).device))
                 except UnboundableError as error:
                     advice = f" Try --arch {objective.architecture}." if objective.architecture else ""
                     raise InputError(f"{self.method} cannot train {self.recipe.arch}. {error}{advice}") from error
+
+    @property
+    def is_grey(self) -> bool:
+        """Whether the network has three channels for grey images, which can only change in grey."""
+        return self.splits.train.channels == 3 and not self.splits.train.store.has_colour
+
+    @property
+    def _learned_from(self) -> Splits:
+        if not self.is_grey:
+            return self.splits
+        train, val = (replace(part, channels=1) for part in (self.splits.train, self.splits.val))
+        return self.splits._replace(train=train, val=val)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -101,7 +115,9 @@ class Job:
         threat = {"eps": float(self.threat.eps), "norm": self.threat.norm}
         data = {"size": train.size, "positive": train.positive, "data": f"{train.digest[:16]}{val.digest[:16]}"}
         if isinstance(self.start, Classifier):
-            data["start"] = weights_digest(self.start.state_dict())[:16]
+            data["start"] = _file_digest(self.start)[:16]
+        if self.is_grey:
+            data["grey"] = True
         return {"method": self.method, **threat, **asdict(self.recipe), "seed": self.seed, "fast": self.fast, **data}
 
     @property
@@ -123,12 +139,17 @@ class Job:
     def run(
         self, out: Path | None, device: torch.device, progress: Progress, title: str, call: object = None
     ) -> Trained:
-        """With `out`, the same job goes on from its last checkpoint there, or just loads its finished model."""
+        """With `out`, the same job goes on from its last checkpoint there, or just loads its finished model.
+
+        The model comes back on the CPU.
+        """
+        if out and isinstance(self.start, Classifier):
+            _require_file_holds(self.start)
         ranks.require_same("data or settings", self.settings)
         with locked(out), RunFolder(out, self.settings, call) if out else nullcontext() as folder:
             if finished := folder and folder.finished():
                 progress.say(f"{title}: already trained")
-                trained = Trained(finished[0].to(device), **finished[1])
+                trained = Trained(finished[0], **finished[1])
             else:
                 trained = self._train(folder, device, progress, title)
         if trained.collapsed:
@@ -143,11 +164,11 @@ class Job:
             ).model
         with seeded(self.seed, device):
             model, objective = self.new_model(start).to(device), self.objective()
-            objective.bind(model, self.splits.train.images(slice(2), device))
+            objective.bind(model, self._learned_from.train.images(slice(2), device))
         trainer = Trainer(model, objective, self.recipe, device, fast=self.fast)
         try:
             with torch.enable_grad(), autotuned():
-                outcome = trainer.fit(self.splits, self.seed, folder, progress, title)
+                outcome = trainer.fit(self._learned_from, self.seed, folder, progress, title)
         except DivergedError as error:
             advice = "Try a lower --learning-rate."
             if folder and error.epoch > 1:
@@ -156,8 +177,8 @@ class Job:
         except torch.OutOfMemoryError:
             # A smaller batch would train another model, so that is the user's choice.
             raise InputError(f"{title}: the device ran out of memory. Lower --batch-size or --size.") from None
-        model.attachments = objective.attachments()
-        model.to(memory_format=torch.contiguous_format).requires_grad_().eval()
+        model.attachments = {name: tensor.cpu() for name, tensor in sorted(objective.attachments().items())}
+        model.cpu().to(memory_format=torch.contiguous_format).requires_grad_().eval()
         if folder:
             folder.finish(model, outcome)
         return Trained(model, **outcome)
@@ -191,3 +212,21 @@ class Job:
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"{self.recipe.arch} cannot take images of {train.size} pixels: {error}") from error
         return model
+
+
+def _file_digest(model: Classifier) -> str:
+    """Of all that a model hands on to one that is trained from it."""
+    settings, weights, attachments, record = model.as_file()
+    learned = record and (sorted(record.digests), sorted(record.groups), record.is_complete)
+    return digest(ascii([settings, weights_digest(weights), weights_digest(attachments), learned]).encode())
+
+
+def _require_file_holds(model: Classifier) -> None:
+    """Else the saved model would not be the one that was trained, and no later call could tell what it came from."""
+    with suppress(UnknownModelError, RuntimeError):
+        if fingerprint(model) == fingerprint(from_file(model.as_file()).to(model.mean.dtype)):
+            return
+    raise InputError(
+        "The model to start from has hooks, code or attributes that a model file cannot hold, so the saved model "
+        "would be another one. Remove them, or train without `out`."
+    )

@@ -1,5 +1,6 @@
-"""What a method's name implies: its ball, and the images that it takes."""
+"""What a method's name implies: its ball, its options, and the images that it takes."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from medrobust.data.dataset import Dataset
@@ -28,6 +29,29 @@ def resolve_method(method: str, threat: Threat | None, preset: str) -> tuple[str
     threat = Threat(float(threat.eps), own or norm or threat.norm)
     threat.require_plausible()
     return name, threat
+
+
+def options_lacking(methods: Iterable[str], choices: Mapping[str, object]) -> list[str]:
+    """The given options that belong to some method, but to none of these."""
+    names = [method.partition(":")[0] for method in methods]
+    for name in names:
+        require_choice("method", name, OBJECTIVES)
+    given = [option for option, value in choices.items() if value is not None]
+    return [option for option in given if (owners := _methods_with(option)) and not set(owners) & set(names)]
+
+
+def require_options(methods: Iterable[str], choices: Mapping[str, object]) -> None:
+    """Refuse an option that none of the methods would use."""
+    methods = list(methods)
+    if methods and (lacking := options_lacking(methods, choices)):
+        raise InputError(
+            f"--{lacking[0].replace('_', '-')} is not an option of {' or '.join(methods)}. "
+            f"Leave it out, or use a method that has it: {', '.join(_methods_with(lacking[0]))}."
+        )
+
+
+def _methods_with(option: str) -> list[str]:
+    return [name for name, kind in OBJECTIVES.items() if option in kind.options]
 
 
 def prepared_for(preset: str, method: str, data: Dataset, start: Classifier | None, progress: Progress) -> Dataset:
