@@ -45,6 +45,10 @@ class Square:
     def search(self, net: Frozen, start: Tensor, x: Tensor, goal: Goal, threat: Threat, *, stop_early: bool) -> Attempt:
         hunt = _hunt(net, x, goal, threat)
         hunt.note(start, goal.margin(net(start)))
+        for sign in (-1, 1):  # a rule on exposure is a cliff, which no search would climb towards
+            uniform = threat.fill(x, x, torch.full_like(x, sign))
+            margin = goal.margin(net(uniform))
+            hunt.note(uniform, margin.where(margin <= 0, torch.inf))
         query, reach, room = 1, dict(_REACH if self.patience else {}), room_for(x)
         while query < self.queries:
             if stop_early:

@@ -24,7 +24,8 @@ def smooth_cases(subject: Subject, settings: AuditSettings, pieces: Pieces, prog
 
     def answer(row: int) -> tuple[int, float]:
         image = cases.batch(slice(row, row + 1), subject.like)[0]
-        found = smooth(subject.scored.judge, image, sigma, samples=samples, confidence=CONFIDENCE, seed=int(seeds[row]))
+        judge, seed = subject.scored.judge, int(seeds[row])
+        found = smooth(judge, image, sigma, samples=samples, confidence=CONFIDENCE, seed=seed, outputs="logits")
         task.advance(count())
         return int(found.prediction), float(found.radius)
 
