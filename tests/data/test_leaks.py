@@ -149,3 +149,5 @@ def test_a_model_without_its_record_is_scored_only_on_a_declared_test_split(load
     assert len(scored(model, load("patient", lambda n: (n // 4,), unseen=True))) == COUNT
     data = load("patient,split", lambda n: (n // 4, "train" if n < 32 else "test"))
     assert scored(shipped(data), data) == list(range(32, COUNT))
+    with pytest.raises(mr.InputError, match="--resplit"):
+        scored(shipped(data, resplit=True), data)

@@ -98,6 +98,6 @@ def test_one_finding_of_a_multi_label_set(tmp_path):
 
 def test_a_model_that_knows_the_classes_by_number_still_fits_the_named_file(mirror):
     model = mr.Classifier("small-cnn", "0123456", size=64, channels=3)
-    assert mr.audit(
-        model, mr.load_dataset(mirror, unseen=True), 0.001, quick=True, budget=0
-    ).images.label.tolist() == list("0123456")
+    assert mr.audit(model, mr.load_dataset(mirror), 0.001, quick=True, budget=0).images.label.tolist() == list(
+        "0123456"
+    )

@@ -27,6 +27,9 @@ def holder_of(lock):
 def test_a_worker_killed_in_the_middle_loses_nothing(phantoms, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_worker_niceness", "0")  # or other tests starve the workers
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Even so, Ray asks the cloud providers' metadata addresses as it starts. A closed local port takes those requests.
+    for name, value in (("http_proxy", "http://127.0.0.1:9"), ("no_proxy", "localhost,127.0.0.1")):
+        monkeypatch.setenv(name, value)
     options = {"repeats": 1, "epochs": 30, "audit_eps": "4/255", "quick": True, "iterations": 20, "device": "cpu"}
     study = partial(mr.study, phantoms, "nominal,fgsm", mr.Threat(4 / 255), **options)
     threads = torch.get_num_threads()

@@ -10,7 +10,7 @@ from torch import nn
 
 from medrobust.api.arguments import Device
 from medrobust.api.auditing import audit
-from medrobust.api.data import load_dataset
+from medrobust.api.data import reopen_dataset
 from medrobust.api.models import load_model
 from medrobust.api.studies import study
 from medrobust.api.training import harden, train
@@ -92,7 +92,7 @@ def _opened(name: str, value: Any, moved: dict[str, Any], places: Iterator[str |
     if value["input"] == "model" and (place := next(places, None) or how.get("path")):
         return _model(place, how, value["digest"])
     if how:
-        return load_dataset(**how | moved, progress=progress)
+        return reopen_dataset(how | moved, progress)
     raise InputError(f"The run's {name} did not come from a file. Give it again, as mr.repeat(run, {name}=...).")
 
 

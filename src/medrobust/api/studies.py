@@ -23,7 +23,7 @@ from medrobust.runs.folder import claimed, require_own_results
 from medrobust.studies.plan import THESIS_LARGEST_EPS, THESIS_METHODS, THESIS_REPEATS, Study, eps_grid
 from medrobust.studies.run import collect, run_study
 from medrobust.threat import Threat
-from medrobust.training.methods import default_size, prepared_for
+from medrobust.training.methods import default_size, prepared_for, require_options
 from medrobust.training.recipe import THESIS_EPS, Choices
 
 _DEMO_ITERATIONS = 40
@@ -62,6 +62,9 @@ def study(
     repeats = (THESIS_REPEATS if preset == "thesis" else 3) if repeats is None else repeats
     audit_eps = None if audit_eps is None else eps_list(audit_eps)
     call = describe_call("study", locals())
+    require_options(methods, choices)
+    for method, own in methods.items():
+        require_options([method], own)
     # Under Ray the GPUs may all be on other machines.
     started, reporter, where = time.perf_counter(), Progress(progress), choose_device("cpu" if ray else device)
     thesis, folder = preset == "thesis", Path(out) if out else None

@@ -43,6 +43,7 @@ class Compiled:
 
     @staticmethod
     def _run(graph: Flat, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        # cuDNN takes seconds to time its kernels for each new shape, which only a compiled run repays.
         with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False), autotuned():
             return graph([tensor.detach() for tensor in inputs])
 
@@ -55,7 +56,9 @@ def _compile(function: Flat, inputs: Sequence[Tensor], model: nn.Module) -> Flat
     with recording(model, x):
         trace = make_fx(function, GPU_DECOMPOSITIONS if x.is_cuda else None, "fake", _allow_non_fake_inputs=True)
         graph = trace([tensor.detach() for tensor in inputs])
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        node.target = torch.ops.aten.reshape.default  # the compiler may choose another layout than the trace had
     graph.graph.set_codegen(torch.fx.graph.CodeGen())  # plain arguments, with no packing code to trip the compiler
     graph.recompile()
-    compiled = torch.compile(graph, fullgraph=True, dynamic=False)
+    compiled = torch.compile(graph, dynamic=False)
     return lambda tensors: compiled(*tensors)

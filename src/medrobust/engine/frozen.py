@@ -17,6 +17,7 @@ from medrobust.engine.folded import FoldedGraph
 from medrobust.engine.replaying import Flat, GraphPool, Replay
 from medrobust.engine.rewrites import Network, rewritten
 from medrobust.engine.tracing import is_traceable, signature, state
+from medrobust.models.margin import class_scores
 from medrobust.models.modes import evaluating
 
 Score = Callable[[Tensor, Tensor], Tensor]
@@ -24,6 +25,7 @@ Score = Callable[[Tensor, Tensor], Tensor]
 
 _FLOAT16_GAIN = 256.0  # lifts input gradients out of float16's underflow
 _LEAST_IMAGE_PASSES = 64  # with fewer, measuring the model and preparing its kernels cost more than they save
+_WIDEST_ROUNDING = 0.02  # of the largest score: 20 units in the last place of float16
 log = logging.getLogger(__name__)
 
 
@@ -53,6 +55,23 @@ class Exact:
     def gradient(self, score: Score, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         with evaluating(self._model), full_precision(x.device):
             return _gradient(self._model, score, x, y, None)
+
+
+class Screened:
+    """The fast view's outputs, but the model's own for each image whose decision rounding could have changed."""
+
+    is_exact = False
+
+    def __init__(self, fast: Frozen, exact: Frozen) -> None:
+        self._fast, self._exact, self.gradient = fast, exact, exact.gradient
+
+    def __call__(self, x: Tensor) -> Tensor:
+        scores = class_scores(self._fast(x))
+        first, second = scores.topk(2).values.T
+        is_clear = first - second > _WIDEST_ROUNDING * scores.abs().amax().clamp(min=1)
+        if len(rows := (~is_clear).nonzero().squeeze(1)):
+            scores[rows] = class_scores(self._exact(x[rows]))
+        return scores
 
 
 class Freezer:

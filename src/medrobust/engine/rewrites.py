@@ -13,7 +13,6 @@ from medrobust.engine.batch_norm import batch_norm
 from medrobust.engine.convolution import Geometry, convolve, pair
 from medrobust.engine.stem import stem_over_blocks
 
-STEM = True
 Network = Callable[[Tensor], Tensor]
 aten = torch.ops.aten
 
@@ -87,7 +86,7 @@ class _Rewrites(TorchFunctionMode):
             # The CPU has no fast 16-bit kernel for a depthwise layer's weight gradient.
             with torch.autocast("cpu", enabled=False):
                 return self._convolve(packed(input, weight.dtype), packed(weight, None), bias, geometry).to(self.half)
-        if self.half and input.is_cuda and geometry.is_stem(weight) and STEM:
+        if self.half and input.is_cuda and geometry.is_stem(weight):
             return stem_over_blocks(input.to(self.half), weight.to(self.half), bias, geometry.padding, self._convolve)
         return self._convolve(packed(input, self.half), packed(weight, self.half), bias, geometry)
 

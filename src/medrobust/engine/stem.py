@@ -8,7 +8,7 @@ from torch import Tensor
 
 from medrobust.engine.convolution import Geometry, Pair
 
-_ACROSS = 2
+_ACROSS = 4
 _CHANNEL_MULTIPLE = 8
 _DENSE = Geometry((1, 1), (0, 0), (1, 1), 1)
 

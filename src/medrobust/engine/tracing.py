@@ -20,27 +20,45 @@ class UntraceableError(Exception):
 def signature(model: nn.Module, x: Tensor) -> Hashable:
     """Everything that a graph bakes in, but for the batch size. A graph is dropped when this changes."""
     parts: list[object] = [x.shape[1:], x.dtype, x.device]
-    for module in model.modules():
+    for _, module in _modules(model):
         attributes = vars(module)
-        parts += [id(module), *(len(attributes[hooks]) for hooks in _HOOKS)]
-        parts += [_setting(value) for name, value in attributes.items() if not name.startswith("_")]
+        parts += [id(module), *[len(attributes[hooks]) for hooks in _HOOKS]]
+        parts += [v if type(v) in _PLAIN else _setting(v) for name, v in attributes.items() if name[0] != "_"]
     parts += [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in state(model).values()]
     return tuple(parts)
 
 
 def _setting(value: object) -> object:
     if isinstance(value, list | tuple | dict):
-        return tuple(map(_setting, value.items() if isinstance(value, dict) else value))
+        items = value.items() if isinstance(value, dict) else value
+        return tuple([item if type(item) in _PLAIN else _setting(item) for item in items])
     return value if isinstance(value, _PLAIN) else id(value)
 
 
 def state(model: nn.Module) -> dict[str, Tensor]:
     """The live parameters and buffers. Graphs take them as inputs, so they never hold stale weights."""
-    return dict(model.named_parameters()) | dict(model.named_buffers())
+    found: dict[int, tuple[str, Tensor]] = {}
+    for prefix, module in _modules(model):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and id(tensor) not in found:
+                found[id(tensor)] = prefix + name, tensor
+    return dict(found.values())
 
 
 def is_traceable(model: nn.Module) -> bool:
-    return not any(isinstance(m, _WRAPPERS) or any(vars(m)[hooks] for hooks in _HOOKS) for m in model.modules())
+    return not any(isinstance(m, _WRAPPERS) or any(map(vars(m).get, _HOOKS)) for _, m in _modules(model))
+
+
+def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Each module with the prefix of its names. PyTorch's own walk takes longer than a small step on a GPU."""
+    found, stack, seen = [], [("", model)], set[int]()
+    while stack:
+        prefix, module = entry = stack.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            found.append(entry)
+            stack += [(f"{prefix}{name}.", child) for name, child in module._modules.items() if child is not None][::-1]
+    return found
 
 
 @contextmanager

@@ -31,6 +31,8 @@ class Cases:
     positive: str | None
     left_out: int | None = None
     """How many were dropped because a model had learned from them. None if that cannot be known."""
+    marked_as_trained: int = 0
+    """How many were dropped because the data puts their patients on the training side."""
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -163,6 +163,7 @@ def _entry(findings: Findings, settings: AuditSettings, facts: dict[str, Any]) -
         "positive": cases.positive,
         "test_digest": cases.digest,
         "left_out_as_trained_on": cases.left_out,
+        "left_out_as_marked": cases.marked_as_trained,
         "stalled": stalled,
         "doubts": doubts,
         "notes": findings.notes,

@@ -47,7 +47,9 @@ def select_cases(model: nn.Module, data: Data, selection: Selection, progress: P
     if selection.classes and len(set(selection.classes)) != len(selection.classes):
         raise InputError(f"The classes {', '.join(selection.classes)} name one twice.")
     # Someone may have wrapped a Classifier, and it has still seen what it has seen.
-    records = [module.record for module in model.modules() if isinstance(module, Classifier)]
+    classifiers = [module for module in model.modules() if isinstance(module, Classifier)]
+    records = [classifier.record for classifier in classifiers]
+    unrecorded = {each.split_used for each in classifiers if each.record is None and each.split_used}
     is_known = bool(records) and all(record and record.is_complete for record in records)
     if isinstance(data, Dataset):
         sized = next((m for m in model.modules() if isinstance(m, OnnxModel | Loaded)), None) or ours
@@ -56,8 +58,8 @@ def select_cases(model: nn.Module, data: Data, selection: Selection, progress: P
             # Without a record, the data's own word on what was trained on is all there is to go by.
             has_record = any(record and record.digests for record in records)
             part = data.split("val") if len(data.split("val")) and not has_record else data
-        if split == "test" and None in records and not data.unseen:
-            _require_declared_test(part)
+        if split == "test" and unrecorded and not data.unseen:
+            _require_declared_test(part, resplit="redrawn" in unrecorded)
         part = prepared_for_model(part, sized, progress) if sized else part
         cases = _from_dataset(with_classes(part, classes or part.classes), selection)
     else:
@@ -82,17 +84,19 @@ def select_cases(model: nn.Module, data: Data, selection: Selection, progress: P
                 f"training side, so they are no test of this model. Give test images of other patients. {_UNSEEN}"
             )
         if marked.any():
+            cases = replace(cases, marked_as_trained=int(marked.sum()))
             progress.warn(f"Left out {marked.sum()} test images: the data puts their patients on the training side.")
     return replace(cases.subset(~seen), left_out=int(seen.sum()) if is_known else None)
 
 
-def _require_declared_test(part: Dataset) -> None:
+def _require_declared_test(part: Dataset, *, resplit: bool) -> None:
     """Training draws its own split where the data has none, and only the record says how that fell."""
-    if part.source.rows.split.iloc[part.rows.slot].ne("test").any():
+    if resplit or part.source.rows.split.iloc[part.rows.slot].ne("test").any():
+        cause = "it was trained with --resplit" if resplit else "they are not a declared test split"
         raise InputError(
-            f"The model has no record of its training images, and these images of {part.name} are not a declared test "
-            "split, so it may have learned from them. Put the .trained-on.json file that training wrote beside the "
-            f"model file, under the same name. {_UNSEEN}"
+            f"The model has no record of its training images, and may have learned from these of {part.name}, since "
+            f"{cause}. Put the .trained-on.json file that training wrote beside the model file, under the same name. "
+            f"{_UNSEEN}"
         )
 
 

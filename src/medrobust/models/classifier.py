@@ -51,6 +51,9 @@ class Classifier(nn.Module):
         """The one that its images were seen through, if the user gave one."""
         self.record: Record | None = None
         """What it was trained on, if that is known."""
+        self.split_used: str | None = None
+        """If medrobust trained it: "kept" if it left any declared test split alone, else "redrawn". Unlike the
+        record, this goes into the model file."""
         self.attachments: dict[str, Tensor] = {}
         """Tensors that are saved with the model and mean nothing to it."""
         self.network, mean, std = build(arch, Shape(channels, size, len(classes)), pretrained=pretrained)
@@ -89,6 +92,8 @@ class Classifier(nn.Module):
     def as_file(self) -> ModelFile:
         """All that `save` keeps."""
         settings = {name: getattr(self, name) for name in _SETTINGS}
+        if self.split_used != "kept":
+            settings["split_used"] = self.split_used
         return ModelFile(settings, self.state_dict(), self.attachments, self.record)
 
 
@@ -109,5 +114,6 @@ def from_file(stored: ModelFile) -> Classifier:
     with torch.random.fork_rng([]):
         model = Classifier(**{name: stored.settings[name] for name in _SETTINGS})
     model.load_state_dict(stored.weights)
+    model.split_used = stored.settings.get("split_used", "kept")
     model.record, model.attachments = stored.record, stored.attachments
     return model.eval()

@@ -13,12 +13,14 @@ from torch.nn.parameter import is_lazy
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode inside the block. Afterwards each layer has its own earlier mode back."""
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    if any(training for _, training in modes):
+        model.eval()
     try:
         yield
     finally:
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.training = training
 
 
 def uncompiled() -> AbstractContextManager[object]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from medrobust.data.decode import to_unit
+from medrobust.data.decode import quiet_decoders, to_unit
 from medrobust.data.preparing import Preparation, prepare_all
 from medrobust.devices import full_precision
 from medrobust.errors import InputError, listing
@@ -17,6 +17,7 @@ from medrobust.models.modes import evaluating
 _BATCH = 32
 
 
+@quiet_decoders()
 def predict_files(model: Classifier, paths: Sequence[Path]) -> pd.DataFrame:
     device, preparation = model.mean.device, Preparation(model.size, model.channels == 1, model.window)
     scores, problems = [model.mean.new_empty(0, len(model.classes))], []

@@ -115,6 +115,8 @@ class Narrative(Summary):
             what = "This is a quick audit, by PGD alone" if attacks == ["pgd"] else f"Only {listed(attacks)} ran"
             notes.append(f"{what}. The standard attacks may break more images, so these figures may be too good.")
         notes += self._class_cautions()
+        if marked := max(entry.get("left_out_as_marked", 0) for entry in self.entries):
+            notes.append(f"{marked} images were left out because the data puts their patients on the training side.")
         left_out = [entry["left_out_as_trained_on"] for entry in self.entries]
         if None in left_out:
             notes.append(

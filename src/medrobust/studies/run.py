@@ -130,6 +130,8 @@ def _train_and_audit(
         "chosen_epoch": trained.chosen_epoch,
         "collapsed": trained.collapsed,
     }
+    if job.is_grey:
+        facts["grey"] = True
     history = pd.DataFrame([{"model": name, "repeat": repeat, **epoch} for epoch in trained.history])
     results = replace(tabulate(name, repeat, findings, settings, facts), training=history)
     return Audited(name, repeat, results, scorecard(findings))

@@ -14,7 +14,7 @@ from medrobust.data.classes import require_positive_class
 from medrobust.data.dataset import Dataset
 from medrobust.data.digests import digest
 from medrobust.data.splits import Splits, make_splits
-from medrobust.devices import autotuned, seeded
+from medrobust.devices import seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError
 from medrobust.files import locked
@@ -167,7 +167,7 @@ class Job:
             objective.bind(model, self._learned_from.train.images(slice(2), device))
         trainer = Trainer(model, objective, self.recipe, device, fast=self.fast)
         try:
-            with torch.enable_grad(), autotuned():
+            with torch.enable_grad():
                 outcome = trainer.fit(self._learned_from, self.seed, folder, progress, title)
         except DivergedError as error:
             advice = "Try a lower --learning-rate."
@@ -194,6 +194,9 @@ class Job:
             model = copy.deepcopy(start).requires_grad_(learns)
             if learns:
                 model.record = record.after(start.record)
+        if OBJECTIVES[self.method].keeps != "model":
+            saw_test = any(part.rows.split.eq("test").any() for part in (self.splits.train, self.splits.val))
+            model.split_used = "redrawn" if saw_test else model.split_used or "kept"
         return model
 
     def _new_model(self, *, pretrained: bool) -> Classifier:
