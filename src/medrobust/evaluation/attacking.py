@@ -1,14 +1,16 @@
 """Running attacks over an audit's images, and keeping what they find."""
 
+import zlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from medrobust import ranks
 from medrobust.attacks import ATTACKS, Descent, goals
@@ -17,12 +19,15 @@ from medrobust.attacks.borrowed import UNIVERSAL_STEPS, Given, Transfer, fit_uni
 from medrobust.attacks.judging import Outcome, Victim, run_attack, run_minimiser
 from medrobust.attacks.minimal import Minimiser
 from medrobust.attacks.searching import Search
+from medrobust.devices import derived_seed, seeded
 from medrobust.engine import Frozen
 from medrobust.errors import InputError
 from medrobust.evaluation.curve import find_breaks
 from medrobust.evaluation.findings import Example, Witness
 from medrobust.evaluation.pieces import Pieces
-from medrobust.evaluation.settings import FOLLOWING, AuditSettings
+from medrobust.evaluation.rounding import unrounded_margin
+from medrobust.evaluation.settings import FIRST, FOLLOWING, AuditSettings
+from medrobust.evaluation.starts import Starts
 from medrobust.memory import fitting
 from medrobust.models.margin import class_scores
 from medrobust.progress import Task
@@ -31,8 +36,23 @@ from medrobust.threat import Threat
 _BATCHES_FOR_UNIVERSAL = 8
 
 
+class _Run(NamedTuple):
+    """One attack over some of the ε. `Attacker.bracket` explains the fields."""
+
+    title: str
+    attack: Search
+    starts: Starts
+    victim: Victim
+    target: int | None
+    places: range
+    follows: bool
+    every_eps: bool
+
+
 @dataclass
 class Attacker:
+    model: nn.Module
+    """The module behind `victim.exact`."""
     victim: Victim
     surrogate: Frozen | None
     settings: AuditSettings
@@ -43,7 +63,7 @@ class Attacker:
 
     def __post_init__(self) -> None:
         self.findings = self.pieces.findings
-        self._share = 0.0
+        self._share, self._runs = 0.0, Counter[str]()
 
     @property
     def batch_size(self) -> int:
@@ -57,6 +77,14 @@ class Attacker:
 
     def threat(self, places: NDArray[Any]) -> Threat:
         return Threat(torch.tensor(self.findings.grid[places], device=self.like.device), self.settings.norm)
+
+    def seed(self, title: str) -> int:
+        """For the next run of an attack. Unlike the journal's seeds, it does not depend on the work before it."""
+        self._runs[title] += 1
+        return derived_seed(self.settings.seed, zlib.crc32(title.encode()), self._runs[title])
+
+    def starts(self, title: str, attack: Search) -> Starts:
+        return Starts(attack, self.like, self.settings.norm, self.seed(title))
 
     def run(self, title: str) -> None:
         """One of the audit's attacks, by its name and any `:CLASS`."""
@@ -72,12 +100,15 @@ class Attacker:
         )
         self._share, done = ranks.count() * settings.passes(title) / max(1, len(rows)), self.task.done
         if name == "universal":
-            self.pieces.once(partial(self._apply_universal, title, rows, target), rows)
+            self.pieces.once(partial(self._apply_universal, title, rows, target, self.seed(title)), rows)
         elif isinstance(attack := self._named(name), Minimiser):
             findings.stalls[title] = np.zeros(len(labels), bool)
             self.pieces.over(rows, partial(self._minimise, title, attack, target))
         else:
-            self.bracket(title, attack, findings.open_rows if follows else rows, target, follows=follows)
+            # One step overshoots in a large ball, and costs little. So does PGD beside the rest of the ensemble.
+            every_eps = name == "fgsm" or (settings.is_standard and title in FIRST)
+            rows = findings.open_rows if follows else rows
+            self.bracket(title, attack, rows, target, follows=follows, every_eps=every_eps)
         self.task.advance(done + settings.passes(title) - self.task.done)
         self._share = 0.0
 
@@ -89,66 +120,89 @@ class Attacker:
         target: int | None = None,
         *,
         follows: bool = True,
+        every_eps: bool = False,
+        place: int | None = None,
         view: Frozen | None = None,
     ) -> None:
-        """Find where `attack` breaks these images. If it `follows` others, it starts just below their breaks."""
+        """Find where `attack` breaks these images. If it `follows` others, it starts just below their breaks.
+
+        With `every_eps`, no survival stands for a smaller ε. With `place`, that ε alone is attacked.
+        """
         findings = self.findings
         victim = self.victim if view is None else Victim(self.victim.exact, view, view)
         findings.breaks[title] = np.minimum(
             findings.breaks.get(title, findings.first_break), findings.first_break if follows else len(findings.grid)
         )
         findings.stalls.setdefault(title, np.zeros(len(findings.cases), bool))
-        self.pieces.over(rows, partial(self._bracket, title, attack, victim, target, follows))
+        places = range(len(findings.grid)) if place is None else range(place, place + 1)
+        run = _Run(title, attack, self.starts(title, attack), victim, target, places, follows, every_eps)
+        self.pieces.over(rows, partial(self._bracket, run))
 
-    def keep(
-        self, title: str, rows: NDArray[Any], x: Tensor, outcome: Outcome, eps: NDArray[Any] | None = None
-    ) -> None:
-        """Note the broken images. Without `eps`, each counts from the smallest ε that holds its perturbation."""
+    def judge(self, title: str, rows: NDArray[Any], x: Tensor, y: Tensor, points: Tensor) -> None:
+        """Keep those of the points that the model itself misclassifies."""
+        margins, never = goals.mistake(y).margin(self.victim.exact(points)), torch.zeros_like(y, dtype=torch.bool)
+        self.keep(title, rows, x, Outcome(points, margins, never, never))
+
+    def keep(self, title: str, rows: NDArray[Any], x: Tensor, outcome: Outcome) -> NDArray[Any]:
+        """Note the broken images. Returns the place of the smallest ε that holds each one's perturbation."""
         findings, broken = self.findings, outcome.broken.nonzero().squeeze(1)
         rows, x, points = rows[broken.cpu().numpy()], x[broken], outcome.points[broken]
         sizes = Threat(0, self.settings.norm).size(points.double() - x.double()).cpu().numpy()
-        places = np.searchsorted(findings.grid, sizes if eps is None else eps[broken.cpu().numpy()])
+        places = np.searchsorted(findings.grid, sizes)
         findings.distance[rows] = np.minimum(findings.distance[rows], sizes)
         findings.note_breaks(title, rows, places)
-        if eps is None and title in findings.breaks:
-            findings.breaks[title][rows] = np.minimum(findings.breaks[title][rows], places)
+        self._excuse_rounding(rows, points, places)
         for number in np.flatnonzero(places < len(findings.grid)):
             row, radius, point = int(rows[number]), float(findings.grid[places[number]]), points[number]
-            if findings.wants_witness(row, radius, title):
+            if findings.wants_witness(title):
                 findings.witnesses.append(Witness(row, radius, _array(point), title))
             if point.dim() == 3 and len(point) in (1, 3) and findings.wants_example(row, radius):
                 label = int(findings.cases.labels[row])
                 example = Example(_array(x[number]), _array(point), radius, title, label, self.answer(point, label))
                 findings.examples[label] = row, example
+        return places
 
     def answer(self, attacked: Tensor, label: int) -> int:
         ranking = class_scores(self.victim.exact(attacked[None]))[0].argsort(descending=True).tolist()
         return next(int(number) for number in ranking if number != label)
 
-    def _bracket(
-        self, title: str, attack: Search, victim: Victim, target: int | None, follows: bool, rows: NDArray[Any]
-    ) -> None:
-        findings, breaks = self.findings, self.findings.breaks[title]
+    def _excuse_rounding(self, rows: NDArray[Any], points: Tensor, places: NDArray[Any]) -> None:
+        """A proof is about exact arithmetic, so it yields to a break that only float32 makes. Others stop the run."""
+        if len(clashes := np.flatnonzero(places < self.findings.proved[rows])):
+            y = torch.tensor(self.findings.cases.labels[rows[clashes]], device=points.device)
+            if (unrounded_margin(self.model, points[clashes.tolist()], y) > 0).all():
+                self.findings.withdraw_proofs(rows[clashes])
+
+    def _bracket(self, run: _Run, rows: NDArray[Any]) -> None:
+        findings, breaks, places = self.findings, self.findings.breaks[run.title], run.places
         margins = torch.tensor(findings.margins[rows])
-        slopes = 1e-30 * margins if follows or len(findings.grid) == 1 else self._slopes(rows)
-        survived = findings.proved[rows] - 1 if follows else np.full(len(rows), -1)
-        unfinished, probed = np.zeros(len(rows), bool), np.zeros(len(rows), bool)
+        if run.every_eps or len(places) == 1:
+            slopes = torch.zeros_like(margins)
+        elif run.follows:
+            slopes = 1e-30 * margins
+        else:
+            slopes = self._slopes(rows)
+        unfinished, probed = np.full(len(rows), len(findings.grid)), np.zeros(len(rows), bool)
 
         def probe(picked: Tensor, eps: Tensor) -> Outcome:
             these = picked.numpy()
             x, y = self.batch(rows[these])
             threat = Threat(eps.to(x.device), self.settings.norm)
-            outcome = run_attack(attack, victim, x, _goal(y, target), threat, stop_early=True)
-            self.keep(title, rows[these], x, outcome, eps.numpy())
-            unfinished[these] = np.where(outcome.broken.cpu(), unfinished[these], outcome.unfinished.cpu())
+            start = run.starts(rows[these], x, threat)
+            outcome = run_attack(run.attack, run.victim, x, _goal(y, run.target), threat, stop_early=True, start=start)
+            self.keep(run.title, rows[these], x, outcome)
+            falling = np.where(outcome.unfinished.cpu(), np.searchsorted(findings.grid, eps), len(findings.grid))
+            unfinished[these] = np.minimum(unfinished[these], falling)
             self.task.advance(0.9 * self._share * int((~probed[these]).sum()))
             probed[these] = True
             return outcome
 
-        known = torch.tensor(survived), torch.tensor(breaks[rows])
+        proved = findings.proved[rows] if run.follows else np.zeros(len(rows), int)
+        known = torch.tensor(proved.clip(min=places.start) - 1), torch.tensor(breaks[rows].clip(max=places.stop))
         first, stalled = find_breaks(probe, torch.tensor(findings.grid), margins, slopes, self.batch_size, known)
-        breaks[rows], findings.stalls[title][rows] = first.numpy(), stalled.numpy()
-        if isinstance(attack, AutoPGD):  # only it can tell
+        breaks[rows] = np.where(first.numpy() < places.stop, first.numpy(), breaks[rows])
+        findings.stalls[run.title][rows] = stalled.numpy()
+        if isinstance(run.attack, AutoPGD):  # only it can tell
             findings.unfinished[rows] = unfinished
 
     def _named(self, name: str) -> Search | Minimiser:
@@ -168,27 +222,30 @@ class Attacker:
         for these in self.batches(rows):
             x, y = self.batch(these)
             outcome = run_minimiser(attack, self.victim, x, _goal(y, target), self.settings.norm)
-            self.keep(title, these, x, outcome)
+            places, broken = self.keep(title, these, x, outcome), these[outcome.broken.cpu().numpy()]
+            self.findings.breaks[title][broken] = places
             self.findings.stalls[title][these] = outcome.stalled.cpu().numpy()
             self.task.advance(self._share * len(these))
 
-    def _apply_universal(self, title: str, rows: NDArray[Any], target: int | None) -> None:
+    def _apply_universal(self, title: str, rows: NDArray[Any], target: int | None, seed: int) -> None:
         """Each half of the patients is scored with the perturbation that was fitted on the other half."""
         findings = self.findings
         units, numbers = np.unique(findings.cases.rows.unit.to_numpy()[rows], return_inverse=True)
         if len(units) == 1:
             raise InputError("A universal perturbation needs two patients or images: one to fit on, one to score.")
-        half = (torch.randperm(len(units)).numpy() % 2 == 0)[numbers]
+        random = np.random.default_rng(seed)
+        half = (random.permutation(len(units)) % 2 == 0)[numbers]
         for fitted, scored in ((rows[half], rows[~half]), (rows[~half], rows[half])) if len(units) else ():
-            x, y = self.batch(fitted[torch.randperm(len(fitted)).numpy()[: _BATCHES_FOR_UNIVERSAL * self.batch_size]])
+            x, y = self.batch(random.permutation(fitted)[: _BATCHES_FOR_UNIVERSAL * self.batch_size])
             fit = partial(fit_universal, self.victim.fast, x, _goal(y, target))
             for place, eps in enumerate(findings.grid):
                 threat = Threat(float(eps), self.settings.norm)
-                given = Given(fit(threat, UNIVERSAL_STEPS, min(64, self.batch_size)))
+                with seeded(seed, x.device):
+                    given = Given(fit(threat, UNIVERSAL_STEPS, min(64, self.batch_size)))
                 for these in self.batches(scored[findings.breaks[title][scored] > place]):
                     images, labels = self.batch(these)
                     outcome = run_attack(given, self.victim, images, _goal(labels, target), threat, stop_early=True)
-                    self.keep(title, these, images, outcome, np.full(len(these), eps))
+                    self.keep(title, these, images, outcome)
                     findings.breaks[title][these[outcome.broken.cpu().numpy()]] = place
 
 

@@ -23,7 +23,7 @@ from medrobust.evaluation.journal import Journal, journal_folder
 from medrobust.evaluation.pieces import Pieces, blocks_of
 from medrobust.evaluation.plausibility import at_chance, better_normalisation
 from medrobust.evaluation.proving import Cascade
-from medrobust.evaluation.pushing import push_odds
+from medrobust.evaluation.pushing import count_breaks_in_odds, push_odds
 from medrobust.evaluation.settings import FIRST, AuditSettings
 from medrobust.evaluation.smoothing import smooth_cases
 from medrobust.evaluation.subject import Subject
@@ -31,7 +31,6 @@ from medrobust.memory import Backoff, fitting
 from medrobust.models.margin import log_odds, margin
 from medrobust.models.modes import preserved
 from medrobust.progress import Progress
-from medrobust.threat import Threat
 
 _SAMPLE = 8
 _IMAGES_FOR_NORMALISATION = 256
@@ -83,9 +82,11 @@ def _score_clean(subject: Subject, settings: AuditSettings, journal: Journal) ->
 
     if not subject.is_ours:
         doubt, is_sure = ("", False) if subject.states_preprocessing else pieces.once(try_other_normalisations)
-        findings.unsure[:] = "inconclusive" * is_sure  # these would be the figures of another model
+        if is_sure:  # these would be the figures of another model
+            findings.distrust("inconclusive", findings.all_rows)
         doubt = doubt or at_chance(findings.predictions, odds, cases.labels, positive)
-        findings.doubts += [doubt] * bool(doubt)
+        if doubt:
+            findings.doubts.append(doubt)
     return pieces
 
 
@@ -95,15 +96,16 @@ def _attack_and_prove(
     cases, scored, like, findings = subject.cases, subject.scored, subject.like, pieces.findings
     sample = cases.batch(torch.randperm(len(cases)).numpy()[: min(_SAMPLE, pieces.batch_size)], like)[0]
     irregularity, exact = pieces.once(lambda: behaviour.irregularity(scored.judge, sample)), Exact(scored.judge)
-    threat, is_random = Threat(settings.eps[-1], settings.norm), irregularity == behaviour.RANDOM
+    is_random = irregularity == behaviour.RANDOM
     view = pieces.backoff(
-        lambda: behaviour.choose_view(scored.logits, sample[: fitting(len(sample))], threat, is_random=is_random)
+        lambda: behaviour.choose_view(scored.logits, sample[: fitting(len(sample))], is_random=is_random)
     )
     masking, first_scores = pieces.once(lambda: view.reason), exact(sample)
-    findings.notes += [masking] * bool(masking)
+    if masking:
+        findings.notes.append(masking)
 
     def drift() -> str:
-        return behaviour.STATEFUL * pieces.once(lambda: behaviour.differ(first_scores, exact(sample)))
+        return behaviour.STATEFUL if pieces.once(lambda: behaviour.differ(first_scores, exact(sample))) else ""
 
     passes = sum(map(settings.passes, settings.attacks))
     planned = passes * max(1, len(cases) / pieces.batch_size / ranks.count())
@@ -113,9 +115,10 @@ def _attack_and_prove(
         first_batch = cases.batch(slice(pieces.batch_size), like)[0]
         fast = view.net or stack.enter_context(freezer.freeze(scored.logits, first_batch))
         victim = Victim(exact, fast, view.net or Exact(scored.logits))
-        cascade = Cascade(scored.logits, pieces, settings, like, progress) if can_prove else None
         task = stack.enter_context(progress.task(title, passes))
-        attacker = Attacker(victim, Exact(surrogate.scored.logits) if surrogate else None, settings, pieces, like, task)
+        stand_in = Exact(surrogate.scored.logits) if surrogate else None
+        attacker = Attacker(scored.judge, victim, stand_in, settings, pieces, like, task)
+        cascade = Cascade(scored.logits, attacker, progress) if can_prove else None
         for name in settings.attacks:
             attacker.run(name)
             irregularity = irregularity or drift()  # after each, since a resumed audit meets a fresh model
@@ -126,13 +129,14 @@ def _attack_and_prove(
         if irregularity := irregularity or drift():
             findings.doubts.append(irregularity)
             findings.provers, findings.proof_notes = None, []
-            findings.unsure[:] = "inconclusive"
+            findings.distrust("inconclusive", findings.all_rows)
         elif cascade:
             cascade.run(cheap_only=False)
         if settings.is_standard and cases.positive_number is not None:
             push_odds(attacker, cases.positive_number)
         if settings.is_standard or settings.export:
             attack_on_levels(attacker)
+    count_breaks_in_odds(findings)
 
 
 def _array(values: Tensor) -> NDArray[Any]:

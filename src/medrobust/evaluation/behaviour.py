@@ -13,6 +13,7 @@ from medrobust.models.margin import class_scores
 from medrobust.threat import Threat
 
 _DRAWS = 8
+_NEARBY = Threat(4 / 255)  # not the audit's own ball, or the view would depend on its largest ε
 RANDOM = (
     "The model is random: it scores the same image differently each time. The attacks averaged its gradients, but an "
     "image that survives one draw may fall at the next. Turn the randomness off, such as dropout that stays on."
@@ -49,8 +50,8 @@ def differ(a: Tensor, b: Tensor, scale: Tensor | None = None) -> bool:
     return not torch.allclose(a, b, rtol=1e-3, atol=1e-3 * float(size) + 1e-6, equal_nan=True)
 
 
-def choose_view(logits: nn.Module, x: Tensor, threat: Threat, *, is_random: bool) -> View:
-    unmasked, point = Unmasked(logits), threat.sample(x)
+def choose_view(logits: nn.Module, x: Tensor, *, is_random: bool) -> View:
+    unmasked, point = Unmasked(logits), _NEARBY.sample(x)
     goal = mistake(class_scores(Exact(logits)(x)).argmax(1))
     helped = is_usable(goal.descent(unmasked, point)[1]) & is_usable(goal.descent(unmasked, x)[1])
     try:

@@ -1,7 +1,8 @@
 """Each image's smallest breaking ε on a grid, with few attacks.
 
-A perturbation that breaks an image at one ε lies in every larger ball. So each image needs only a bracket: one ε
-at which it is broken, and a failed attack at the ε just below. The margin's slope says where to look first.
+A perturbation that breaks an image at one ε lies in every larger ball, so nothing above a break is attacked. The
+converse is weaker: an attack can fail in a large ball and succeed in a smaller one. So a survival stands for a smaller
+ε only where both the attack's own progress and the margin's slope put that ε out of reach.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from medrobust.attacks.judging import Outcome
 
 Probe = Callable[[Tensor, Tensor], Outcome]
 """(rows, each row's ε) -> the outcome of attacking them."""
+
+_HEADROOM = 1.1  # an attack in a smaller ball may lower the margin this much faster, for each unit of ε
 
 
 class Breaks(NamedTuple):
@@ -28,22 +31,36 @@ def find_breaks(
 ) -> Breaks:
     """`margin` is each image's clean margin, and `slope` its first-order fall for each unit of ε. All on the CPU.
 
-    `known` is the bracket to start from: an index at which each image holds, or -1, and one at which it is broken.
+    An image whose slope is zero or not finite is attacked at every ε, from the smallest up to its break.
+    `known` is the bracket to start from: an index up to which each image holds, or -1, and one at which it is broken.
     """
-    survived, broken = (end.clone() for end in known)
+    places, broken = torch.arange(len(grid)), known[1].clone()
+    holds = places <= known[0][:, None]
     stalled = torch.zeros(len(margin), dtype=torch.bool)
-    # With no usable slope there is no telling, so go up from the smallest ε.
-    estimate = (margin / slope).double().nan_to_num(0, 0, 0)
-    while len(unsettled := (survived + 1 < broken).nonzero().squeeze(1)):
-        for rows in unsettled.split(batch_size):
-            index = torch.searchsorted(grid, estimate[rows]).clamp(survived[rows] + 1, broken[rows] - 1)
+    by_slope = (margin / slope).double().nan_to_num(0, 0, 0)
+    estimate = by_slope.clone()
+    while (pending := ~holds & (places < broken[:, None])).any():
+        for rows in pending.any(1).nonzero().squeeze(1).split(batch_size):
+            index = _next_place(pending[rows], torch.searchsorted(grid, estimate[rows]))
             eps = grid[index]
             outcome = probe(rows, eps)
             fell, left = outcome.broken.cpu(), outcome.margin.cpu()
             broken[rows[fell]] = index[fell]
-            survived[rows[~fell]] = index[~fell]
+            holds[rows[~fell], index[~fell]] = True
             stalled[rows] |= outcome.stalled.cpu()
+
             secant = eps * (margin[rows] / (margin[rows] - left)).nan_to_num(0, 0, 0)
+            is_evidence = ~(fell | outcome.stalled.cpu() | outcome.unfinished.cpu())
+            out_of_reach = eps.minimum(secant / _HEADROOM).minimum(by_slope[rows])
+            holds[rows] |= is_evidence[:, None] & (grid < out_of_reach[:, None])
             # Breaking tends to come sooner than the slope says, so after a break look a good way further down.
-            estimate[rows] = torch.where(fell, secant.minimum(0.7 * eps), secant)
+            guess = torch.where(fell, secant.minimum(0.7 * eps), secant)
+            estimate[rows] = torch.where(by_slope[rows] > 0, guess, 0)
     return Breaks(broken, stalled)
+
+
+def _next_place(pending: Tensor, wanted: Tensor) -> Tensor:
+    """For each row of (images, ε), the first pending index from `wanted` on, or else the last pending one."""
+    places = torch.arange(pending.shape[1])
+    last = torch.where(pending, places, -1).amax(1)
+    return torch.where(pending & (places >= wanted[:, None]), places, last[:, None]).amin(1)

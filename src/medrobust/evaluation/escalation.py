@@ -28,7 +28,11 @@ _BLIND = ("square", "universal", "transfer")
 # A working gradient attack loses to a blind one on hardly any image, and by little.
 _MOST_LOSSES = 0.25
 _CLEAR_LOSS = 0.1
-_MOST_UNFINISHED = 0.005
+# Images on which APGD does not converge are lost, which errs against the model. More than these, both in number and
+# as a share of all, cast doubt on the other images too.
+_FEW_UNFINISHED = 5
+_MOST_UNFINISHED = 0.1
+_LONG_STEPS = 400
 _STARTS_WHEN_MASKED = 2
 
 
@@ -51,63 +55,89 @@ class Escalation:
         unfinished, open_rows = findings.unfinished.copy(), findings.open_rows
         if not len(open_rows):
             return
-        symptom = (self._square_won() or self._symptom([attacker.victim.fast])) if own else ""
+        symptom = (self._square_won() or self._first_symptom()) if own else ""
         if symptom:
             findings.notes.append(f"{symptom} So every survivor was attacked harder.")
         elif stalled[open_rows].any():
             findings.notes.append(f"{stalled[open_rows].sum()} images gave no gradient, and were attacked harder.")
-        views = self._attack_harder(np.full_like(stalled, bool(symptom)) | stalled)
-        if symptom and len(findings.open_rows) and self._symptom(views):
-            findings.unsure[findings.unsure == ""] = "inconclusive"
-            findings.doubts.append(f"{symptom} That still holds for the harder attacks, so the gradients mislead.")
+        suspects = findings.all_rows if symptom else np.flatnonzero(stalled)
+        for place in range(len(findings.grid)):
+            views = self._attack_harder(suspects, place)
+            if symptom and self._symptom(views, place):
+                findings.distrust("inconclusive", findings.all_rows, place)
+                findings.doubts.append(f"{symptom} That still holds for the harder attacks, so the gradients mislead.")
+                symptom = ""
         self._converge(unfinished)
 
-    def _attack_harder(self, suspect: NDArray[Any]) -> list[Frozen]:
+    def _attack_harder(self, suspects: NDArray[Any], place: int) -> list[Frozen]:
+        """At one ε. Returns the views that it followed."""
         attacker, findings = self.attacker, self.attacker.findings
         ball, unmasked = Threat(1.0, attacker.settings.norm), Unmasked(self.logits)
-        per_pixel = float(findings.grid[-1] / ball.size(torch.ones_like(attacker.like[:1])))
+        per_pixel = float(findings.grid[place] / ball.size(torch.ones_like(attacker.like[:1])))
         views: list[Frozen] = [unmasked, Averaged(unmasked, 4, per_pixel / 2)]
-        if not suspect[findings.open_rows].any():
-            return views
 
         def rows() -> NDArray[Any]:
-            return np.intersect1d(findings.open_rows, np.flatnonzero(suspect))
+            return np.intersect1d(findings.open_at(place), suspects)
 
-        stalled = suspect.copy()
+        if not len(stalled := rows()):
+            return views
         for view in views:
-            attacker.bracket(TITLE, AutoPGD(is_thorough=view is unmasked), rows(), view=view)
-            stalled &= findings.stalls[TITLE]
-        attacker.bracket(TITLE, Square(patience=4 if attacker.settings.is_standard else 1), rows())
-        findings.unsure[stalled] = "no gradient"
+            attacker.bracket(TITLE, AutoPGD(is_thorough=view is unmasked), rows(), place=place, view=view)
+            stalled = stalled[findings.stalls[TITLE][stalled]]
+        attacker.bracket(TITLE, Square(patience=4 if attacker.settings.is_standard else 1), rows(), place=place)
+        findings.distrust("no gradient", stalled, place)
         return views
 
     def _converge(self, unfinished: NDArray[Any]) -> None:
+        """Attack on where APGD was still gaining. Where it still is after that, the image is lost at that ε."""
         attacker, findings = self.attacker, self.attacker.findings
-        if not len(rows := findings.open_rows[unfinished[findings.open_rows]]):
+        if not len(rows := np.flatnonzero(np.maximum(unfinished, findings.proved) < findings.first_break)):
             return
-        attacker.bracket(TITLE, AutoPGD(400), rows, view=attacker.victim.careful)
-        left = np.intersect1d(rows[findings.unfinished[rows]], findings.open_rows)
-        findings.unsure[left] = "no convergence"
-        if len(left) > max(1, _MOST_UNFINISHED * len(findings.cases)):
-            findings.doubts.append(f"On {len(left)} images the attack was still gaining after 400 steps.")
+        attacker.bracket(TITLE, AutoPGD(_LONG_STEPS), rows, every_eps=True, view=attacker.victim.careful)
+        most = 0
+        for place in range(len(findings.grid)):
+            lost = np.intersect1d(rows[findings.unfinished[rows] <= place], findings.open_at(place))
+            findings.distrust("no convergence", lost, place)
+            most = max(most, len(lost))
+        images = "1 image" if most == 1 else f"{most} images"
+        finding = f"On {images} the attack was still gaining after {_LONG_STEPS} steps."
+        if most > max(_FEW_UNFINISHED, _MOST_UNFINISHED * len(findings.cases)):
+            findings.doubts.append(finding)
+        elif most:
+            findings.notes.append(f"{finding} Such an image counts as lost at that ε, unless it is proved.")
 
     def _square_won(self) -> str:
         breaks = self.attacker.findings.breaks
         if not self.attacker.settings.is_standard:
             return ""
         won, tried = int((breaks["square"] < breaks["apgd"]).sum()), int((breaks["apgd"] > 0).sum())
-        return f"Square, which uses no gradient, broke {won} images that APGD did not." * (won > max(1, 0.005 * tried))
+        if won > max(1, 0.005 * tried):
+            return f"Square, which uses no gradient, broke {won} images that APGD did not."
+        return ""
 
-    def _symptom(self, views: list[Frozen]) -> str:
-        """What shows, on some survivors, that none of the views has a gradient worth following."""
-        open_rows = self.attacker.findings.open_rows
-        return self.attacker.pieces.once(lambda: self._examine(views, open_rows), open_rows)
+    def _first_symptom(self) -> str:
+        """The standard audit checks each ε. A lighter one checks once, or the checks would outweigh its attacks."""
+        attacker = self.attacker
+        for place in range(len(attacker.findings.grid)) if attacker.settings.is_standard else [None]:
+            if symptom := self._symptom([attacker.victim.fast], place):
+                return symptom
+        return ""
 
-    def _examine(self, views: list[Frozen], open_rows: NDArray[Any]) -> str:
+    def _symptom(self, views: list[Frozen], place: int | None) -> str:
+        """What shows that no view has a gradient worth following: at one ε, or at each survivor's largest."""
+        findings = self.attacker.findings
+        if not len(rows := findings.open_rows if place is None else findings.open_at(place)):
+            return ""
+        return self.attacker.pieces.once(lambda: self._examine(views, rows, place), rows)
+
+    def _examine(self, views: list[Frozen], open_rows: NDArray[Any], place: int | None) -> str:
         attacker = self.attacker
         count = int(np.clip(len(attacker.findings.cases) // 10, *_SAMPLE))
         rows = open_rows[torch.randperm(len(open_rows)).numpy()[:count]]
-        (x, y), threat = attacker.batch(rows), attacker.threat((attacker.findings.first_break[rows] - 1).clip(0))
+        places = (attacker.findings.first_break[rows] - 1).clip(0) if place is None else np.full(len(rows), place)
+        (x, y), threat = attacker.batch(rows), attacker.threat(places)
+        # The last survivor of many may lose to a blind attack by chance.
+        sample_size = max(len(rows), min(len(attacker.findings.cases), _SAMPLE[0]))
         exact, goal = attacker.victim.exact, mistake(y)
 
         def reached(attack: Search, views: list[Frozen], threat: Threat) -> Tensor:
@@ -123,7 +153,7 @@ class Escalation:
             margin = reached(attack, [exact], threat)
             # Falls too small to matter are only rounding.
             is_loss = descent - margin > (_CLEAR_LOSS * (clean - margin)).maximum(1e-3 * clean)
-            if is_loss.sum() > _MOST_LOSSES * len(rows):
+            if is_loss.sum() > _MOST_LOSSES * sample_size:
                 return (
                     f"{name} did better than the gradient attack on {int(is_loss.sum())} of {len(rows)} images tried."
                 )
@@ -137,7 +167,6 @@ class Escalation:
                 unbroken &= ~run_in_batches(MinimumNorm(20), victim, x, goal, threat, attacker.batch_size).broken
         if unbroken.sum() > len(rows) / 2:
             unbroken &= reached(AutoPGD(30, True), views, threat.with_eps(threat.size(torch.ones_like(x)) / 2)) > 0
-        held = int(unbroken.sum())
-        return f"{held} of {len(rows)} images survived an ε large enough to turn any image grey." * (
-            held > len(rows) / 2
-        )
+        if (held := int(unbroken.sum())) > len(rows) / 2:
+            return f"{held} of {len(rows)} images survived an ε large enough to turn any image grey."
+        return ""

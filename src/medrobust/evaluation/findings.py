@@ -11,12 +11,16 @@ from numpy.typing import NDArray
 from medrobust.evaluation.cases import Cases
 
 _WITNESSES_PER_ATTACK = 4
-_BY_IMAGE = ("first_break", "breaker", "distance", "unsure", "unfinished", "provers")
+_BY_IMAGE = ("first_break", "breaker", "distance", "unsure", "unsure_from", "unfinished", "provers")
 _BY_ATTACK = ("breaks", "stalls")
 _OF_THE_WHOLE = (
     *("predictions", "margins", "odds", "attacked_odds", "levels", "smoothing"),
     *("doubts", "notes", "proof_notes", "seconds"),
 )
+
+
+class SoundnessError(RuntimeError):
+    """A bound contradicts a perturbation that is in hand. That is a bug in medrobust, never a result."""
 
 
 class Witness(NamedTuple):
@@ -89,8 +93,10 @@ class Findings:
         """The size of the smallest perturbation in hand."""
         self.unsure: NDArray[Any] = np.full(count, "", object)
         """Why an image's survival is not believed, or ""."""
-        self.unfinished: NDArray[Any] = np.zeros(count, bool)
-        """Where the last APGD had not converged."""
+        self.unsure_from: NDArray[Any] = np.zeros(count, int)
+        """The place from which `unsure` applies."""
+        self.unfinished: NDArray[Any] = np.full(count, len(self.grid))
+        """The first place at which the last APGD had not converged."""
 
     @property
     def all_rows(self) -> NDArray[Any]:
@@ -105,15 +111,32 @@ class Findings:
     def open_rows(self) -> NDArray[Any]:
         return np.flatnonzero(self.proved < self.first_break)
 
+    @property
+    def unsure_at(self) -> NDArray[Any]:
+        """(images, ε): why the survival at that ε is not believed, or ""."""
+        return np.where(np.arange(len(self.grid)) >= self.unsure_from[:, None], self.unsure[:, None], "")
+
+    def open_at(self, place: int) -> NDArray[Any]:
+        """The rows that are neither proved nor broken at one ε."""
+        return np.flatnonzero((self.proved <= place) & (place < self.first_break))
+
+    def distrust(self, reason: str, rows: NDArray[Any], place: int = 0) -> None:
+        """Count these images as lost from this place on, wherever they are not proved."""
+        rows = rows[(self.unsure[rows] == "") | (place < self.unsure_from[rows])]
+        self.unsure[rows], self.unsure_from[rows] = reason, place
+
     def note_breaks(self, by: str, rows: NDArray[Any], places: NDArray[Any]) -> None:
         self.breaker[rows[places < self.first_break[rows]]] = by
         self.first_break[rows] = np.minimum(self.first_break[rows], places)
 
-    def was_proved(self, row: int, eps: float) -> bool:
-        return self.provers is not None and self.provers[row, np.searchsorted(self.grid, eps)] != ""
+    def withdraw_proofs(self, rows: NDArray[Any]) -> None:
+        """From each image's first break on."""
+        if self.provers is not None:
+            for row in rows:
+                self.provers[row, self.first_break[row] :] = ""
 
-    def wants_witness(self, row: int, eps: float, by: str) -> bool:
-        return self.was_proved(row, eps) or sum(kept.by == by for kept in self.witnesses) < _WITNESSES_PER_ATTACK
+    def wants_witness(self, by: str) -> bool:
+        return sum(kept.by == by for kept in self.witnesses) < _WITNESSES_PER_ATTACK
 
     def wants_example(self, row: int, eps: float) -> bool:
         """One image a class, at the smallest ε that broke it."""
@@ -134,13 +157,18 @@ class Findings:
         self.witnesses, self.examples, self.exported = witnesses, examples, exported
 
     def apply(self, rows: NDArray[Any], changes: dict[str, Any]) -> None:
+        """Merge what a stage found, just now or in a run that is resumed. Every finding comes through here."""
+        known = self.first_break[rows]
         for name in set(_BY_IMAGE) & set(changes):
             getattr(self, name)[rows] = changes[name]
+        self.first_break[rows] = np.minimum(known, self.first_break[rows])  # nothing takes a break back
+        self._require_sound()
         for name in _BY_ATTACK:
             for title, values in changes[name].items():
                 getattr(self, name)[title][rows] = values
         for witness in map(Witness._make, changes["witnesses"]):
-            self.witnesses += [witness] * self.wants_witness(witness.row, witness.eps, witness.by)
+            if self.wants_witness(witness.by):
+                self.witnesses.append(witness)
         for row, fields in changes["examples"]:
             if self.wants_example(row, (example := Example(*fields)).eps):
                 self.examples[example.label] = row, example
@@ -156,6 +184,16 @@ class Findings:
         vars(findings).update({name: state[name] for name in {*_OF_THE_WHOLE, *_BY_IMAGE, *_BY_ATTACK} & set(state)})
         findings.apply(findings.all_rows, state)
         return findings
+
+    def _require_sound(self) -> None:
+        if len(rows := np.flatnonzero(self.proved > self.first_break)):
+            assert self.provers is not None
+            row, place = rows[0], self.first_break[rows[0]]
+            raise SoundnessError(
+                f"Image {self.cases.rows.image.iloc[row]} is both proved ({self.provers[row, place]}) and broken "
+                f"({self.breaker[row]}) at ε = {self.grid[place]:g}, so no proof for this model can be trusted. "
+                "Please report this. With --budget 0 the audit runs without proofs."
+            )
 
     def _about(self, rows: NDArray[Any]) -> dict[str, Any]:
         arrays = {name: values[rows] for name in _BY_IMAGE if (values := getattr(self, name)) is not None}

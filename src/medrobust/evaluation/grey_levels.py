@@ -15,6 +15,7 @@ from medrobust.attacks.levels import levels_of, on_levels, whole_levels
 from medrobust.attacks.searching import Search
 from medrobust.evaluation.attacking import Attacker
 from medrobust.evaluation.findings import Exported
+from medrobust.evaluation.starts import Starts
 from medrobust.threat import Threat
 
 TITLE = "grey-levels"
@@ -27,35 +28,43 @@ def attack_on_levels(attacker: Attacker) -> None:
     findings, norm = attacker.findings, attacker.settings.norm
     levels = torch.cat([levels_of(attacker.batch(rows)[0]).cpu() for rows in attacker.batches(findings.all_rows)])
     held, survival, tried = findings.margins > 0, [], np.zeros(len(levels))
+    radii = np.stack([whole_levels(Threat(float(eps), norm), levels).numpy() for eps in findings.grid])
+    attacks = [(attack, attacker.starts(TITLE, attack)) for attack in _ATTACKS]
 
-    def survivors(attack: Search, place: int, block: NDArray[Any]) -> NDArray[Any]:
-        return np.concatenate([_survive(attacker, attack, r, levels[r], place) for r in attacker.batches(block)])
+    def survivors(attack: Search, starts: Starts, place: int, block: NDArray[Any]) -> NDArray[Any]:
+        batches = attacker.batches(block)
+        return np.concatenate([_survive(attacker, attack, starts, rows, levels[rows], place) for rows in batches])
 
-    for place, eps in enumerate(findings.grid):
-        radius = whole_levels(Threat(float(eps), norm), levels).numpy()
+    for place, radius in enumerate(radii):
         if (radius < 1).any():
             survival.append(np.full(len(held), np.nan))
             continue
-        # These perturbations are among those that the other attacks have sought, so only their breaks are tried.
-        within = np.searchsorted(findings.grid, radius / levels.numpy() * (1 - 1e-8)).clip(max=place)
-        rows = np.flatnonzero(held & (findings.first_break <= within) & (radius > tried))
-        for attack in _ATTACKS:
+        # These perturbations are among those that the other attacks have sought, so only their breaks are tried:
+        # those at any ε that holds the same whole levels.
+        last = (radii <= radius).sum(0) - 1
+        rows = np.flatnonzero(held & (findings.first_break <= last) & (radius > tried))
+        for attack, starts in attacks:
             if len(rows := rows[held[rows]]):
-                held[rows] = np.concatenate(attacker.pieces.over(rows, partial(survivors, attack, place)))
-        survival.append(held & (findings.unsure == ""))
+                held[rows] = np.concatenate(attacker.pieces.over(rows, partial(survivors, attack, starts, place)))
+        survival.append(held & (findings.unsure_at[:, place] == ""))
         tried = radius
     findings.levels = np.stack(survival, 1).astype(float)
 
 
-def _survive(attacker: Attacker, attack: Search, rows: NDArray[Any], levels: torch.Tensor, place: int) -> NDArray[Any]:
+def _survive(
+    attacker: Attacker, attack: Search, starts: Starts, rows: NDArray[Any], levels: torch.Tensor, place: int
+) -> NDArray[Any]:
     findings, (x, y) = attacker.findings, attacker.batch(rows)
     levels, eps, goal = levels.to(x.device), float(findings.grid[place]), mistake(y)
     ball = Threat(eps, attacker.settings.norm)
     whole = ball.with_eps(whole_levels(ball, levels) / levels)
     net = attacker.victim.careful if attack is _ATTACKS[-1] else attacker.victim.fast  # only close calls are left
-    found = attack.search(net, attack.start(x, whole), x, goal, whole, stop_early=False)
+    found = attack.search(net, starts(rows, x, whole), x, goal, whole, stop_early=False)
     points = on_levels(found.points, x, ball, levels)
     outcome = Outcome(points, goal.margin(attacker.victim.exact(points)), found.stalled, found.unfinished)
+    if (broken := outcome.broken).any():
+        inside = ball.confine(points[broken], x[broken])  # in float32, a whole level can be a hair more than 1/255
+        attacker.judge(TITLE, rows[broken.cpu().numpy()], x[broken], y[broken], inside)
     for number in outcome.broken.nonzero().squeeze(1).tolist() if attacker.settings.export else ():
         pixels = (points[number] * levels[number]).round().cpu().numpy()
         answer = attacker.answer(points[number], int(y[number]))

@@ -1,20 +1,19 @@
 """Proving the images that no attack broke: from cheap to dear, within a budget."""
 
-import copy
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from medrobust.bounds.margins import Prover
 from medrobust.bounds.reading import UnboundableError
 from medrobust.engine import Exact
-from medrobust.evaluation.findings import Witness
-from medrobust.evaluation.pieces import Pieces
-from medrobust.evaluation.settings import AuditSettings
+from medrobust.evaluation.attacking import Attacker
+from medrobust.evaluation.findings import SoundnessError, Witness
+from medrobust.evaluation.rounding import unrounded_margin
 from medrobust.evaluation.sweeps import Sweeps
 from medrobust.models.margin import margin
 from medrobust.progress import Progress, duration
@@ -28,15 +27,10 @@ _LEAST_SECONDS_PER_BLOCK = 30
 _LEAST_IMAGES_PER_BLOCK = 16
 
 
-class SoundnessError(RuntimeError):
-    """A bound contradicts a perturbation that is in hand. That is a bug in medrobust, never a result."""
-
-
 class Cascade:
-    def __init__(
-        self, model: nn.Module, pieces: Pieces, settings: AuditSettings, like: Tensor, progress: Progress
-    ) -> None:
-        """`like` is a batch of images, of the model's device and type."""
+    def __init__(self, model: nn.Module, attacker: Attacker, progress: Progress) -> None:
+        """`attacker` judges and keeps the counterexamples that branching finds."""
+        pieces, settings, like = attacker.pieces, attacker.settings, attacker.like
         self._model, self._pieces, self._findings = model, pieces, (findings := pieces.findings)
         self._budget = budget = settings.budget_for(len(findings.cases))
         self._left, self._finished, self._checked = budget.seconds, set[str](), 0
@@ -52,7 +46,7 @@ class Cascade:
         self._linear_seconds = seconds = pieces.once(lambda: prover.linear_seconds(like.device, budget.threads))
         self._can_branch = seconds < budget.seconds / 4
         price = seconds if self._can_branch else None
-        self._sweeps = partial(Sweeps, prover, findings, settings.norm, like, price, progress=progress)
+        self._sweeps = partial(Sweeps, prover, attacker, price, progress=progress)
 
     def run(self, *, cheap_only: bool) -> None:
         """Goes on from the last call. The cheap stages alone get at most half of the budget."""
@@ -91,7 +85,8 @@ class Cascade:
         sweeps, finished = self._sweeps(deadline := self._budget.deadline(seconds)), []
         for name in names:
             sweeps.sweep(name, rows)
-            finished += [name] * bool(deadline.left)
+            if deadline.left:
+                finished.append(name)
         if branches:
             sweeps.branch(rows)
         return finished, deadline.spent
@@ -100,7 +95,6 @@ class Cascade:
         """For each method that is still to run, why it is hopeless, or "". Also what finding that out has cost."""
         sweeps = self._sweeps(self._budget.deadline(seconds))
         witnesses = witnesses[::-1]  # the latest attacks are the strongest
-        witnesses.sort(key=lambda witness: not self._findings.was_proved(witness.row, witness.eps))
         if witnesses := witnesses[: int(np.clip(self._budget.seconds / 50 / self._linear_seconds, 1, _MOST_CHECKED))]:
             self._cross_check(sweeps, witnesses)
         names = [name for name in sweeps.methods if name not in self._finished]
@@ -133,7 +127,7 @@ class Cascade:
         bounds = torch.stack(found).amax(0)
         if (bounds > margin(Exact(self._model)(attacked), y)).any():
             # The model's own float32 rounding can do that much. In float64 it cannot.
-            exact = margin(Exact(copy.deepcopy(self._model).double())(attacked.double()), y)
+            exact = unrounded_margin(self._model, attacked, y)
             if (bounds > exact + 1e-9).any():
                 raise SoundnessError(
                     f"Bounds {bounds.tolist()} exceed attacked margins {exact.tolist()}. Please report this."

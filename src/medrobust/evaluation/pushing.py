@@ -11,45 +11,61 @@ from medrobust.attacks.descent import Descent
 from medrobust.attacks.goals import mistake, odds
 from medrobust.attacks.judging import Outcome
 from medrobust.evaluation.attacking import Attacker
+from medrobust.evaluation.findings import Findings
+from medrobust.evaluation.starts import Starts
 from medrobust.threat import Threat
 
-_STEPS_IN_ALL = 20
-_LEAST_STEPS = 3
+TITLE = "pgd"
+_ATTACK = Descent(20, random_start=True)
 
 
 def push_odds(attacker: Attacker, positive: int) -> None:
-    """The other attacks stop at the threshold, which would leave the ranking nearly as it was."""
-    findings = attacker.findings
+    """The other attacks stop at the threshold, which would leave the ranking nearly as it was.
+
+    Each ε gets the same search, whichever others are listed. A score reached in a smaller ball counts too.
+    """
+    findings, starts = attacker.findings, attacker.starts("auc", _ATTACK)
     assert findings.odds is not None
-    sign = np.where(findings.cases.labels == positive, 1.0, -1.0)[:, None]
-    pushed = np.concatenate(attacker.pieces.over(findings.all_rows, partial(_least_leads, attacker, positive)))
-    leads = np.minimum(sign * findings.odds[:, None], pushed)
-    if len(findings.cases.classes or ()) == 2:
+    diseased = findings.cases.labels == positive
+    sign = np.where(diseased, 1.0, -1.0)
+    leads, columns = sign * findings.odds, []
+    for place in range(len(findings.grid)):
+        rows = np.flatnonzero(_outranks_some(leads, diseased) | (findings.first_break > place))
+        if len(rows):
+            pushed = attacker.pieces.over(rows, partial(_least_leads, attacker, starts, positive, place))
+            leads[rows] = np.minimum(leads[rows], np.concatenate(pushed))
+        columns.append(sign * leads)
+    findings.attacked_odds = np.stack(columns, 1)
+
+
+def count_breaks_in_odds(findings: Findings) -> None:
+    """With two classes, an image that any attack broke has at least reached the threshold."""
+    if findings.attacked_odds is not None and len(findings.cases.classes or ()) == 2:
+        sign = np.where(findings.cases.labels == findings.cases.positive_number, 1.0, -1.0)[:, None]
         broken = np.arange(len(findings.grid)) >= findings.first_break[:, None]
-        leads = np.where(broken, np.minimum(leads, 0), leads)
-    findings.attacked_odds = sign * np.minimum.accumulate(leads, 1)
+        findings.attacked_odds[broken & (sign * findings.attacked_odds > 0)] = 0
 
 
-def _least_leads(attacker: Attacker, positive: int, block: NDArray[Any]) -> NDArray[Any]:
-    """(images, ε): the log odds of the right side of the positive class."""
+def _outranks_some(leads: NDArray[Any], diseased: NDArray[Any]) -> NDArray[Any]:
+    """Which images are still ranked rightly against one of the other side. Pushing the rest cannot lower the AUC."""
+    leads = np.where(np.isnan(leads), -np.inf, leads)
+    best_ill, best_well = (leads[side].max(initial=-np.inf) for side in (diseased, ~diseased))
+    return np.asarray(leads >= -np.where(diseased, best_well, best_ill))
+
+
+def _least_leads(attacker: Attacker, starts: Starts, positive: int, place: int, block: NDArray[Any]) -> NDArray[Any]:
+    """The log odds of the right side of the positive class."""
     findings, victim, leads = attacker.findings, attacker.victim, []
-    descent = Descent(max(_LEAST_STEPS, _STEPS_IN_ALL // len(findings.grid)), random_start=True)
+    threat = Threat(float(findings.grid[place]), attacker.settings.norm)
     for rows in attacker.batches(block):
-        leads.append(np.empty((len(rows), len(findings.grid))))
         x, y = attacker.batch(rows)
-        goal, point, before = odds(torch.full_like(y, positive), y != positive), x, findings.grid[0]
-        for place, eps in enumerate(findings.grid):
-            # The worst direction changes little with ε, so each search starts from the last one's, lengthened.
-            threat = Threat(float(eps), attacker.settings.norm)
-            start = threat.project(x.lerp(point, float(eps / before)), x)
-            attempt = descent.search(victim.fast, start, x, goal, threat, stop_early=False)
-            point, before = threat.confine(attempt.points, x), eps
-            scores = victim.exact(point)
-            leads[-1][:, place] = goal.margin(scores).cpu().numpy()
-            # A perturbation in hand counts, whatever it was sought for.
-            is_new = torch.tensor(findings.first_break[rows] > place, device=x.device)
-            left = torch.where(is_new, mistake(y).margin(scores), 1)
-            attacker.keep(
-                "pgd", rows, x, Outcome(point, left, attempt.stalled, attempt.unfinished), np.full(len(rows), eps)
-            )
+        goal = odds(torch.full_like(y, positive), y != positive)
+        attempt = _ATTACK.search(victim.fast, starts(rows, x, threat), x, goal, threat, stop_early=False)
+        points = threat.confine(attempt.points, x)
+        scores = victim.exact(points)
+        leads.append(goal.margin(scores).cpu().numpy())
+        # A perturbation in hand counts, whatever it was sought for.
+        is_new = torch.tensor(findings.first_break[rows] > place, device=x.device)
+        left = torch.where(is_new, mistake(y).margin(scores), 1)
+        attacker.keep(TITLE, rows, x, Outcome(points, left, attempt.stalled, attempt.unfinished))
     return np.concatenate(leads)

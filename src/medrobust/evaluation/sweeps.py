@@ -15,7 +15,7 @@ from medrobust.bounds.margins import Prover
 from medrobust.bounds.reading import UnboundableError
 from medrobust.bounds.rub import Corners
 from medrobust.deadline import Deadline
-from medrobust.evaluation.findings import Findings
+from medrobust.evaluation.attacking import Attacker
 from medrobust.progress import Progress
 from medrobust.threat import Threat
 
@@ -37,10 +37,7 @@ class Method(NamedTuple):
 @dataclass
 class Sweeps:
     prover: Prover
-    findings: Findings
-    norm: str
-    like: Tensor
-    """A batch of images, of the model's device and type."""
+    attacker: Attacker
     linear_seconds: float | None
     """The price of one linear bound. None if that is out of reach."""
     deadline: Deadline
@@ -48,6 +45,7 @@ class Sweeps:
 
     def __post_init__(self) -> None:
         prover, seconds = self.prover, self.linear_seconds
+        self.findings, self.norm, self.like = self.attacker.findings, self.attacker.settings.norm, self.attacker.like
         self.methods = {"interval": Method(prover.interval, 0)}
         """Those that apply, cheapest first."""
         if prover.verifier is not None:
@@ -99,13 +97,15 @@ class Sweeps:
                     for row, largest in zip(rows[holds], place[holds], strict=True):
                         findings.provers[row, count[row] : largest + 1], count[row] = name, largest + 1
                     failed = np.where(left & ~holds, place, failed)
+                    failed = np.minimum(failed, findings.first_break[rows])  # a counterexample may fit a smaller ball
                     place, left = (count[rows] + failed - 1) // 2, count[rows] < failed
                 task.advance(len(rows))
 
     def _search(self, seconds: float, rows: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
         deadline = self.deadline.within(seconds)
-        answer = self.prover.complete(*self.batch(rows, self.findings.grid[places]), deadline)
+        x, y, threat = self.batch(rows, self.findings.grid[places])
+        answer = self.prover.complete(x, y, threat, deadline)
         self._was_cut_short |= not deadline.left
         if answer.counterexample is not None:
-            self.findings.note_breaks("branching", rows, places)
+            self.attacker.judge("branching", rows, x, y, answer.counterexample)
         return np.array([answer.bound])
