@@ -57,6 +57,14 @@ def phantoms(phantoms_path, private_cache):
 
 
 @pytest.fixture(scope="session")
+def more_phantoms(tmp_path_factory, private_cache):
+    """For tests of how good a model gets, which would be down to luck on the few above."""
+    path = tmp_path_factory.mktemp("data") / "phantoms.npz"
+    write_phantoms(path, size=16, train=1024, val=96, test=200)
+    return mr.load_dataset(path)
+
+
+@pytest.fixture(scope="session")
 def trained(phantoms):
     """Shared between tests: copy it before changing it."""
     return mr.train(phantoms, "fgsm", mr.Threat(4 / 255), epochs=12, batch_size=32, device="cpu")

@@ -32,7 +32,8 @@ def test_the_search_finds_each_threshold_and_never_attacks_above_a_break(images)
         assert not pairs & tried
         tried.update(pairs)
         broken_at[rows] = torch.where(eps >= distance[rows], eps, broken_at[rows])
-        return Outcome(None, distance[rows] - eps, torch.zeros(len(rows), dtype=torch.bool), None)
+        never = torch.zeros(len(rows), dtype=torch.bool)
+        return Outcome(None, distance[rows] - eps, never, never)
 
     known = torch.full((len(distance),), -1), torch.where(distance > 0, 10, 0)
     assert torch.equal(find_breaks(probe, grid, distance, slope, 4, known).first, torch.searchsorted(grid, distance))
@@ -55,13 +56,15 @@ def test_verdicts_on_a_linear_model_are_the_exact_ones(norm, dual, scale, output
     )
 
 
-def test_the_curve_is_no_higher_than_torchattacks_at_each_eps(trained, phantoms):
-    x, y = phantoms.split("test").tensors()
+def test_the_curve_is_no_higher_than_torchattacks_at_each_eps(more_phantoms):
+    model = mr.train(more_phantoms, "fgsm", mr.Threat(4 / 255), epochs=8, batch_size=32, device="cpu")
+    x, y = more_phantoms.split("test").tensors()
+    x, y = x[:100], y[:100]
     grid = [0.01 * k for k in range(1, 11)]
-    attacks = [torchattacks.PGD(trained, eps, eps / 5, 10, random_start=False) for eps in grid]
-    theirs = np.array([(trained(attack(x, y)).argmax(1) == y).float().mean() for attack in attacks])
-    assert theirs[0] > 0.5 > 0.3 > theirs[-1]
-    assert (figure(attack_only(trained, phantoms, grid), "pgd") <= theirs + 0.005).all()
+    attacks = [torchattacks.PGD(model, eps, eps / 5, 10, random_start=False) for eps in grid]
+    theirs = np.array([(model(attack(x, y)).argmax(1) == y).float().mean() for attack in attacks])
+    assert theirs[0] > 0.6 > 0.3 > theirs[-1]
+    assert (figure(attack_only(model, (x, y), grid), "pgd") <= theirs + 0.005).all()
 
 
 def test_the_tables_have_the_documented_columns(trained, phantoms):

@@ -10,6 +10,7 @@ from torch import nn
 import medrobust as mr
 from medrobust.attacks import ATTACKS, Descent
 from medrobust.attacks.auto_pgd import AutoPGD
+from medrobust.models.margin import margin
 from tests.helpers import unproved
 
 EPS = 5 / 255
@@ -136,7 +137,7 @@ def test_a_model_that_starts_to_defend_itself_is_caught_and_left_as_it_was(train
     model = Wary(trained)
     model.register_buffer("calls", torch.tensor(0))
     model.seen = []
-    result = mr.audit(model, images, EPS, budget=2)
+    result = mr.audit(model, images, EPS, iterations=100)
     assert "images that it saw before" in doubts(result)
     assert (worst(result), model.calls.item(), model.seen) == (0, 0, [])
     assert "proved" not in set(result.images.verdict)
@@ -159,7 +160,7 @@ def test_a_model_left_in_training_mode_gives_the_same_figure(trained, images, tr
 
 def test_input_normalised_outside_the_model_is_noticed_or_refused_until_it_is_stated(trained, images, truth):
     x, y = images
-    unstated = mr.audit(trained.network, images, EPS, quick=True)
+    unstated = mr.audit(trained.network, images, EPS, quick=True, iterations=100)
     assert "--normalise" in doubts(unstated)
     assert worst(unstated) == 0
     with pytest.raises(mr.InputError, match="normalisation inside the model"):
@@ -224,6 +225,28 @@ def test_an_attack_that_never_converges_is_given_longer_and_then_not_believed(tr
     assert 400 in lengths
     assert "still gaining" in doubts(result)
     assert worst(result) == 0
+
+
+@pytest.fixture
+def three_never_converge(trained, images, monkeypatch):
+    """APGD is always still gaining on the three safest images, but only in balls above 2/255."""
+    x, y = images
+    safest, climb = x[margin(trained(mr.attacks.pgd(trained, x, y, mr.Threat(EPS))), y).topk(3).indices], AutoPGD._climb
+
+    def still_gaining(self, net, point, hunt, stop_early):
+        is_slow = (hunt.x[:, None] == safest).flatten(2).all(2).any(1) & (hunt.threat.eps > 2 / 255)
+        attempt = climb(self, net, point, hunt, stop_early)
+        return attempt._replace(unfinished=is_slow & (attempt.least_margin > 0))
+
+    monkeypatch.setattr(AutoPGD, "_climb", still_gaining)
+
+
+def test_a_few_images_that_never_converge_are_lost_and_void_nothing(trained, images, truth, three_never_converge):
+    result = unproved(trained, images, EPS)
+    assert result.passed
+    assert "On 3 images the attack was still gaining" in result.run["models"][0]["notes"][0]
+    assert result.images.by.eq("no convergence").sum() == 3
+    assert worst(result) == pytest.approx(truth - 3 / len(result.images))
 
 
 def test_what_a_self_check_breaks_counts_as_broken(trained, images, monkeypatch):

@@ -8,7 +8,7 @@ from torch import nn
 
 import medrobust as mr
 from medrobust.bounds.margins import Prover
-from medrobust.evaluation.proving import SoundnessError
+from medrobust.evaluation.findings import SoundnessError
 from tests.bounds.zoo import perceptron, solver_margin
 from tests.report.test_report import Page
 
@@ -24,7 +24,7 @@ def problem():
 
 def test_every_verdict_is_the_milps_even_after_a_weak_attack(problem):
     model, (x, y) = problem
-    result = mr.audit(model, (x, y), GRID, attacks="pgd", steps=1, budget=120)
+    result = mr.audit(model, (x, y), GRID, attacks="pgd", steps=1, iterations=30_000)
     for eps in GRID:
         robust = [
             solver_margin(model, image, int(label), eps, exact=True) > 0 for image, label in zip(x, y, strict=True)
@@ -41,7 +41,7 @@ def test_no_budget_means_no_proofs_and_no_claim(problem):
 
 
 def test_a_budget_that_runs_out_leaves_images_open_and_says_so(trained, phantoms):
-    result = mr.audit(trained, phantoms, "4/255", budget=1e-3)
+    result = mr.audit(trained, phantoms, "4/255", iterations=1)
     assert "open" in set(result.images.verdict)
     assert result.run["models"][0]["proof_notes"]
 
@@ -50,7 +50,7 @@ def test_a_bound_that_contradicts_an_attack_stops_the_run(problem, monkeypatch):
     linear = Prover.linear
     monkeypatch.setattr(Prover, "linear", lambda *arguments, **named: linear(*arguments, **named) + 10)
     with pytest.raises(SoundnessError):
-        mr.audit(*problem, GRID)
+        mr.audit(*problem, GRID, iterations=5000)
 
 
 def test_a_resnet_is_given_up_at_once_with_the_reason(tmp_path, monkeypatch):
@@ -59,7 +59,7 @@ def test_a_resnet_is_given_up_at_once_with_the_reason(tmp_path, monkeypatch):
     for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
         nn.init.ones_(norm.weight)
     model.network.fc.bias.data[1] += 50
-    result = mr.audit(model, (x, torch.ones(4)), 0.001)
+    result = mr.audit(model, (x, torch.ones(4)), 0.001, iterations=8000)
     assert set(result.images.verdict) == {"open"}
     assert "hopeless" in Page(result.save(tmp_path).read_text()).text
 
@@ -67,14 +67,14 @@ def test_a_resnet_is_given_up_at_once_with_the_reason(tmp_path, monkeypatch):
 def test_an_operator_without_a_rule_is_named_and_the_attacks_still_count(trained, phantoms):
     model = copy.deepcopy(trained)
     model.network[2] = nn.GELU()
-    result = mr.audit(model, phantoms, 0.05)
+    result = mr.audit(model, phantoms, 0.05, iterations=100)
     assert "'gelu'" in result.run["models"][0]["proof_notes"][0]
     assert result.summary.query("test == 'proved'").value.eq(0).all()
     assert "broken" in set(result.images.verdict)
 
 
 def test_the_report_states_the_band_and_keeps_smoothing_apart(trained, phantoms, tmp_path):
-    result = mr.audit(trained, phantoms, [0.001, 0.004], budget=5, smooth=0.02, smooth_samples=100)
+    result = mr.audit(trained, phantoms, [0.001, 0.004], iterations=300, smooth=0.02, smooth_samples=100)
     text = Page(result.save(tmp_path).read_text()).text
     figures = result.summary.query("metric == 'balanced_accuracy' and eps == 0.004").set_index("test").value
     assert 0 < figures["proved"] <= figures["worst"]

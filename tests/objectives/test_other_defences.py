@@ -90,9 +90,10 @@ def test_distillation_is_cross_entropy_at_the_temperature():
     assert_same(Distill(teacher=teacher, temperature=5)(student, x, y), expected, student)
 
 
-def test_the_audit_finds_a_distilled_model_no_more_robust_than_it_is(phantoms, trained):
-    model = mr.train(phantoms, "distill", start=trained, epochs=3, batch_size=32)
-    (x, y), eps = phantoms.split("test").tensors(), 5 / 255
+def test_the_audit_finds_a_distilled_model_no_more_robust_than_it_is(more_phantoms):
+    teacher = mr.train(more_phantoms, "nominal", epochs=4, batch_size=32)
+    model = mr.train(more_phantoms, "distill", start=teacher, epochs=1, batch_size=32)
+    (x, y), eps = more_phantoms.split("test").tensors(), 5 / 255
     point = x.clone().requires_grad_()
     naive = (
         x + eps * torch.autograd.grad(model(point).softmax(1)[range(len(y)), y].sum(), point)[0].sign().neg()
@@ -100,8 +101,8 @@ def test_the_audit_finds_a_distilled_model_no_more_robust_than_it_is(phantoms, t
     cooled = copy.deepcopy(model)
     for parameter in cooled.network[-1].parameters():
         parameter.data /= 100
-    found, truth = (mr.audit(m, phantoms, eps, budget=0).images.verdict.eq("open").mean() for m in (model, cooled))
-    assert found == truth < (model(naive).argmax(1) == y).float().mean() - 0.05
+    found, truth = (mr.audit(m, (x, y), eps, budget=0).images.verdict.eq("open").mean() for m in (model, cooled))
+    assert found == truth < (model(naive).argmax(1) == y).float().mean() - 0.1
 
 
 def reaches(model, x, values):

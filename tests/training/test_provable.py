@@ -37,11 +37,12 @@ def test_each_method_gives_a_model_that_its_bound_proves(phantoms, method, bound
     assert proved_share(mr.train(phantoms, method, THREAT, **options), phantoms, THREAT, bound) > 0.6
 
 
-def test_the_audit_proves_a_rub_model_by_rub(phantoms):
-    model = mr.train(phantoms, "rub", mr.Threat(0.1), epochs=10, batch_size=32, augment="none", device="cpu")
+def test_the_audit_proves_a_rub_model_by_rub(more_phantoms):
+    model = mr.train(more_phantoms, "rub", mr.Threat(0.1), epochs=3, batch_size=32, augment="none", device="cpu")
     assert model.arch == "provable-dense"
-    assert proved_share(model, phantoms, mr.Threat(0.1, "l1"), "rub") > 0.6
-    assert "rub" in set(mr.audit(model, phantoms, [0.1, 0.2, 0.3, 0.4, 0.5, 0.6], norm="l1", iterations=1500).images.by)
+    assert proved_share(model, more_phantoms, mr.Threat(0.1, "l1"), "rub") > 0.6
+    result = mr.audit(model, more_phantoms, [0.1, 0.2, 0.4], norm="l1", quick=True, iterations=1280)  # 5 seconds' worth
+    assert "rub" in set(result.images.by)
 
 
 def test_the_verifier_is_saved_and_the_audit_uses_it(phantoms, pvt_folder):
@@ -51,7 +52,7 @@ def test_the_verifier_is_saved_and_the_audit_uses_it(phantoms, pvt_folder):
     assert learned.mean() > interval.mean()
     assert (dual >= learned - 1e-4).all()
     assert (dual <= margin(model(mr.attacks.pgd(model, x, y, THREAT)), y)).all()
-    assert "learned" in set(mr.audit(model, phantoms, [2 / 255, 3 / 255, 4 / 255], budget=5).images.by)
+    assert "learned" in set(mr.audit(model, phantoms, [2 / 255, 3 / 255, 4 / 255], iterations=300).images.by)
 
 
 def test_the_learned_bound_is_the_dual_at_the_multipliers_that_follow_from_its_slopes(phantoms, pvt_folder):
@@ -100,7 +101,7 @@ def test_rub_head_changes_only_the_head_and_an_unknown_history_stays_unknown(pha
     assert changed == {f"network.{len(model.network) - 1}"}
     assert mr.audit(model, phantoms, 0.01, budget=0).run["models"][0]["left_out_as_trained_on"] is None
     with pytest.raises(mr.InputError, match="trained on all"):
-        mr.audit(model, phantoms.split("train"), 0.01)
+        mr.audit(model, phantoms.split("train"), 0.01, budget=0)
 
 
 def test_a_study_trains_rub_heads_first_model_and_smooths_the_smooth_one(phantoms, tmp_path):

@@ -93,12 +93,12 @@ def test_the_default_recipe_ramps_eps_and_decays_the_rate(phantoms):
     assert [recipe.rate_at(step) for step in (0, 50)] == pytest.approx([3e-4, 1.5e-4])
 
 
-def test_a_rare_class_is_still_learned(phantoms):
-    rows = phantoms.rows
-    rare = phantoms.subset(((rows.label == "normal") | (rows.split != "train") | (rows.index % 16 == 1)).to_numpy())
-    model = mr.train(rare, "nominal", epochs=25, batch_size=32)
-    x, y = phantoms.split("test").tensors()
-    assert model(x).argmax(1)[y == 1].float().mean() > 0.5  # from 16 diseased images among 144
+def test_a_rare_class_is_still_learned(more_phantoms):
+    rows = more_phantoms.rows
+    kept = (rows.label == "normal") | (rows.split != "train") | (rows.index % 16 == 1)
+    model = mr.train(more_phantoms.subset(kept.to_numpy()), "nominal", epochs=10, batch_size=32)
+    x, y = more_phantoms.split("test").tensors()
+    assert model(x).argmax(1)[y == 1].float().mean() > 0.6  # from 64 diseased images among 576
 
 
 def test_a_diverging_loss_is_an_error_not_a_model(phantoms, tmp_path):
