@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from medrobust.attacks.auto_pgd import AutoPGD
 from medrobust.attacks.descent import Descent
-from medrobust.attacks.goals import mistake
+from medrobust.attacks.goals import Goal, mistake
 from medrobust.attacks.judging import Victim, run_in_batches
 from medrobust.attacks.minimal import MinimumNorm
 from medrobust.attacks.random_search import Noise, Square
-from medrobust.attacks.searching import Search
+from medrobust.attacks.searching import Attempt, Search
 from medrobust.attacks.unmasking import Averaged, Unmasked
 from medrobust.engine import Frozen
 from medrobust.evaluation.attacking import Attacker
@@ -33,7 +33,24 @@ _CLEAR_LOSS = 0.1
 _FEW_UNFINISHED = 5
 _MOST_UNFINISHED = 0.1
 _LONG_STEPS = 400
+_CONTINUATIONS = 3
 _STARTS_WHEN_MASKED = 2
+
+
+class _ContinuedAutoPGD(AutoPGD):
+    """Where it is still gaining at its end, it goes on from its best point. A fresh start would lose that progress."""
+
+    def search(self, net: Frozen, start: Tensor, x: Tensor, goal: Goal, threat: Threat, *, stop_early: bool) -> Attempt:
+        attempt, onward = super().search(net, start, x, goal, threat, stop_early=stop_early), AutoPGD(is_one_run=True)
+        for _ in range(_CONTINUATIONS):
+            if not len(rows := (attempt.unfinished & (attempt.least_margin > 0)).nonzero().squeeze(1)):
+                break
+            more = onward.search(
+                net, attempt.points[rows], x[rows], goal.select(rows), threat.select(rows), stop_early=stop_early
+            )
+            attempt.points[rows], attempt.least_margin[rows] = more.points, more.least_margin
+            attempt.unfinished[rows] = more.unfinished
+        return attempt
 
 
 @dataclass
@@ -93,14 +110,14 @@ class Escalation:
         attacker, findings = self.attacker, self.attacker.findings
         if not len(rows := np.flatnonzero(np.maximum(unfinished, findings.proved) < findings.first_break)):
             return
-        attacker.bracket(TITLE, AutoPGD(_LONG_STEPS), rows, every_eps=True, view=attacker.victim.careful)
+        attacker.bracket(TITLE, _ContinuedAutoPGD(_LONG_STEPS), rows, every_eps=True, view=attacker.victim.careful)
         most = 0
         for place in range(len(findings.grid)):
             lost = np.intersect1d(rows[findings.unfinished[rows] <= place], findings.open_at(place))
             findings.distrust("no convergence", lost, place)
             most = max(most, len(lost))
         images = "1 image" if most == 1 else f"{most} images"
-        finding = f"On {images} the attack was still gaining after {_LONG_STEPS} steps."
+        finding = f"On {images} the attack was still gaining after more than {_LONG_STEPS} steps."
         if most > max(_FEW_UNFINISHED, _MOST_UNFINISHED * len(findings.cases)):
             findings.doubts.append(finding)
         elif most:

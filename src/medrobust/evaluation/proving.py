@@ -18,6 +18,8 @@ from medrobust.evaluation.sweeps import Sweeps
 from medrobust.models.margin import margin
 from medrobust.progress import Progress, duration
 
+__all__ = ["Cascade", "SoundnessError"]
+
 _PILOT_IMAGES = 2
 _MOST_CHECKED = 8
 _HOPELESS = 10  # a bound this many clean margins below zero
