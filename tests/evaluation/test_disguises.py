@@ -236,7 +236,7 @@ def three_never_converge(trained, images, monkeypatch):
     def still_gaining(self, net, point, hunt, stop_early):
         is_slow = (hunt.x[:, None] == safest).flatten(2).all(2).any(1) & (hunt.threat.eps > 2 / 255)
         attempt = climb(self, net, point, hunt, stop_early)
-        return attempt._replace(unfinished=is_slow & (attempt.least_margin > 0))
+        return attempt._replace(unfinished=attempt.unfinished | (is_slow & (attempt.least_margin > 0)))
 
     monkeypatch.setattr(AutoPGD, "_climb", still_gaining)
 
