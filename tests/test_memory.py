@@ -63,7 +63,9 @@ def test_branching_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_an_attack_fits_itself_into_a_small_part_of_the_gpu():
+def test_an_attack_fits_itself_into_a_small_part_of_the_gpu(has_real_gpu):
+    if not has_real_gpu:
+        pytest.skip("needs a GPU with memory of its own")
     model = mr.Classifier("resnet18", "ab", size=224, channels=3).cuda().eval()
     x, y = (tensor.cuda() for tensor in batch(256, size=224))
     torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.get_device_properties(0).total_memory)

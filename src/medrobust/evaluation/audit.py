@@ -28,6 +28,7 @@ from medrobust.evaluation.settings import FIRST, AuditSettings
 from medrobust.evaluation.smoothing import smooth_cases
 from medrobust.evaluation.subject import Subject
 from medrobust.memory import Backoff, fitting
+from medrobust.models.grey import three_channels
 from medrobust.models.margin import log_odds, margin
 from medrobust.models.modes import preserved
 from medrobust.progress import Progress
@@ -78,6 +79,7 @@ def _score_clean(subject: Subject, settings: AuditSettings, journal: Journal) ->
     def try_other_normalisations() -> tuple[str, bool]:
         count = min(_IMAGES_FOR_NORMALISATION, 4 * batch_size)
         x, y = cases.batch(torch.randperm(len(cases)).numpy()[:count], subject.like)
+        x = three_channels(x) if subject.is_grey else x
         return better_normalisation(subject.scored.logits, x, y, fitting(batch_size))
 
     if not subject.is_ours:
