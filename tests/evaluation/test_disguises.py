@@ -249,6 +249,12 @@ def test_a_few_images_that_never_converge_are_lost_and_void_nothing(trained, ima
     assert worst(result) == pytest.approx(truth - 3 / len(result.images))
 
 
+def test_they_are_lost_only_at_the_radius_where_they_did_not_converge(trained, images, three_never_converge):
+    alone, among = (unproved(trained, images, grid).summary for grid in ([0.003], [0.003, EPS]))
+    query = "test == 'worst' and eps == 0.003"
+    assert among.query(query).value.tolist() == pytest.approx(alone.query(query).value.tolist())
+
+
 def test_what_a_self_check_breaks_counts_as_broken(trained, images, monkeypatch):
     monkeypatch.setitem(ATTACKS, "pgd", lambda steps: Descent(1, stride=1e-3))
     result = unproved(trained, images, EPS, quick=True)

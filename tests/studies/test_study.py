@@ -16,7 +16,7 @@ def test_the_demo_shows_the_nominal_model_falling_and_robust_ones_holding(tmp_pa
     attacked = rows[(rows.test == "worst") & (rows.eps == 4 / 255)].groupby("model").value.mean()
     assert clean.min() > 0.8
     assert attacked[["nominal", "arub:l1"]].max() < 0.2
-    assert attacked[["fgsm", "pgd", "arub"]].min() > 0.65
+    assert attacked[["fgsm", "pgd", "arub"]].min() > 0.7
     assert rows.query("model == 'ibp' and test == 'proved'").value.min() > 0.6
     assert not result.inconclusive
     assert "The solid line is proved" in (tmp_path / "report.html").read_text()

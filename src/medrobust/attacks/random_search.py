@@ -99,9 +99,10 @@ def _redrawn(hunt: Hunt, share: float) -> Tensor:
         is_same = (redrawn == images[window]).flatten(1).all(1)  # would waste the query
         images[window] = hunt.threat.fill(x[window], x[window], torch.where(is_same.view(-1, 1, 1, 1), -signs, signs))
         return points
-    # A round ball has one budget for all pixels, so a second square gives up its part to the first.
+    # A round ball has one budget for all pixels, so a second square gives up some or all of its part to the first.
     pattern, donor = torch.zeros_like(x), _window(x, share)
-    pattern[window], images[window], images[donor] = signs, x[window], x[donor]
+    images[donor] = x[donor].lerp(images[donor], max(0.0, 2 * float(torch.rand(())) - 1))
+    pattern[window], images[window] = signs, x[window]
     return hunt.threat.fill(images, x, pattern).view(points.shape)
 
 

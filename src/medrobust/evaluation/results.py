@@ -60,8 +60,8 @@ def survivals(findings: Findings) -> dict[str, NDArray[Any]]:
     proved = places < np.minimum(findings.proved, findings.first_break)[:, None]
     held = {}
     for test, breaks in [*findings.breaks.items(), ("worst", findings.first_break)]:
-        is_believed = (findings.unsure == "") & ~findings.stalls.get(test, np.zeros(1, bool))
-        held[test] = correct & (places < breaks[:, None]) & (is_believed[:, None] | proved)
+        is_believed = (findings.unsure_at == "") & ~findings.stalls.get(test, np.zeros(1, bool))[:, None]
+        held[test] = correct & (places < breaks[:, None]) & (is_believed | proved)
     held.pop(escalation.TITLE, None)
     return held | ({"proved": proved} if findings.provers is not None else {})
 
@@ -127,7 +127,7 @@ def _figures(
                 if test == "worst" and cases.positive is not None:
                     yield test, eps, harms(correct, holds[rows, place], diseased, units, len(classes))
                 if test == "worst" and findings.attacked_odds is not None:
-                    odds = np.where(findings.unsure == "", findings.attacked_odds[:, place], np.nan)
+                    odds = np.where(findings.unsure_at[:, place] == "", findings.attacked_odds[:, place], np.nan)
                     yield test, eps, {"auc": auc(odds[rows], diseased, units)}
         for place, eps in enumerate(findings.grid) if with_levels and findings.levels is not None else ():
             assert findings.levels is not None
@@ -143,7 +143,7 @@ def _verdicts(findings: Findings, place: int) -> dict[str, NDArray[Any]]:
     prover = "" if findings.provers is None else findings.provers[:, place]
     return {
         "verdict": np.select(settled, ["wrong", "broken", "proved"], "open"),
-        "by": np.select(settled, ["", findings.breaker.astype(str), prover], findings.unsure.astype(str)),
+        "by": np.select(settled, ["", findings.breaker.astype(str), prover], findings.unsure_at[:, place].astype(str)),
     }
 
 
