@@ -35,6 +35,15 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def has_real_gpu():
+    """A simulated one runs the same code, but has no streams, graphs or memory of its own."""
+    try:
+        return torch.cuda.mem_get_info()[1] > 0
+    except RuntimeError:
+        return False
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Real data, kept beside the checkout."""
@@ -54,6 +63,14 @@ def phantoms_path(tmp_path_factory):
 @pytest.fixture(scope="session")
 def phantoms(phantoms_path, private_cache):
     return mr.load_dataset(phantoms_path)
+
+
+@pytest.fixture(scope="session")
+def more_phantoms(tmp_path_factory, private_cache):
+    """For tests of how good a model gets, which would be down to luck on the few above."""
+    path = tmp_path_factory.mktemp("data") / "phantoms.npz"
+    write_phantoms(path, size=16, train=1024, val=96, test=200)
+    return mr.load_dataset(path)
 
 
 @pytest.fixture(scope="session")

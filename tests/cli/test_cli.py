@@ -116,7 +116,8 @@ def test_a_state_dict_is_audited_beside_our_own_model_as_a_gate(run, trained, ph
     assert code == 2
     assert "theirs.ckpt does not say how its input was normalised" in err
 
-    command = *command, "--normalise", "0.5/0.25", "--classes", "normal,nodule", "--require", "sensitivity@1/255>=0.3"
+    command = *command, "--normalise", "0.5/0.25", "--classes", "normal,nodule"
+    command = *command, "--require", "estimate:sensitivity@1/255>=0.3"
     code, out, _ = run(*command)
     assert (code, "Met by theirs" in out, "same patients" in out) == (0, True, True)
     assert not pd.read_csv(tmp_path / "audit" / "comparisons.csv").difference.any()
@@ -162,6 +163,7 @@ def test_a_state_dict_with_one_logit_is_hardened_and_compared(run, phantoms, pha
     options = "--method", "fast", "--eps", "4/255", "--epochs", 15, "--batch-size", 32, "--quick", "--budget", 0
     code, out, _ = run("train", phantoms_path, *start, *options, "--out", tmp_path / "run")
     assert (code, "overlap" in out) == (0, True)
+    assert out.index("Hardening lost") < out.index("Balanced")
     before = pd.read_csv(tmp_path / "run" / "images.csv").query("model == 'before'").drop_duplicates("image")
     x, y = phantoms.split("test").tensors()
     assert before.verdict.eq("wrong").tolist() == (nominal(x).argmax(1) != y).tolist()

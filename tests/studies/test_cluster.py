@@ -27,6 +27,9 @@ def holder_of(lock):
 def test_a_worker_killed_in_the_middle_loses_nothing(phantoms, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_worker_niceness", "0")  # or other tests starve the workers
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Even so, Ray asks the cloud providers' metadata addresses as it starts. A closed local port takes those requests.
+    for name, value in (("http_proxy", "http://127.0.0.1:9"), ("no_proxy", "localhost,127.0.0.1")):
+        monkeypatch.setenv(name, value)
     options = {"repeats": 1, "epochs": 30, "audit_eps": "4/255", "quick": True, "iterations": 20, "device": "cpu"}
     study = partial(mr.study, phantoms, "nominal,fgsm", mr.Threat(4 / 255), **options)
     threads = torch.get_num_threads()
@@ -54,3 +57,10 @@ def test_a_worker_killed_in_the_middle_loses_nothing(phantoms, tmp_path, monkeyp
     assert not was_finished.result()
     assert result.passed and result.run["device"].startswith("Ray workers on CPU")
     assert stored(tmp_path / "ray") == stored(tmp_path / "alone")
+
+
+def test_a_gpu_worker_is_never_reused():
+    from medrobust.studies.cluster import _as_task
+
+    # Ray takes max_calls only where the task is defined, and has no public way to read it back.
+    assert _as_task(lambda: None, "cuda")._max_calls == 1

@@ -129,7 +129,7 @@ def apgd(
     threat: ThreatModel,
     steps: int = 100,
     *,
-    target: Target = None,
+    target: Target = None, outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """APGD (Croce and Hein, 2020, arXiv:2003.01690), untargeted and then targeted at the nine nearest rivals.
@@ -141,6 +141,7 @@ def apgd(
         threat: The changes that are allowed.
         steps: The number of steps in each run.
         target: The class to aim for, or one for each image. None is untargeted: any mistake will do.
+        outputs: What the model returns: "logits", "probabilities", or "auto" to work it out.
         fast: False turns the engine off.
 
     Returns:
@@ -149,4 +150,4 @@ def apgd(
     Raises:
         InputError: If the images, labels or settings cannot be used.
     """
-    return attack_images(APGD(steps, is_thorough=True), model, x, y, threat, target=target, fast=fast)
+    return attack_images(APGD(steps, is_thorough=True), model, x, y, threat, target=target, outputs=outputs, fast=fast)

@@ -69,7 +69,7 @@ def carlini_wagner(
     steps: int = 100,
     searches: int = 5,
     *,
-    target: Target = None,
+    target: Target = None, outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """The L2 attack of Carlini and Wagner (2017, arXiv:1608.04644).
@@ -81,6 +81,7 @@ def carlini_wagner(
         steps: The number of steps in each search.
         searches: The rounds of binary search for the constant c.
         target: The class to aim for, or one for each image. None is untargeted: any mistake will do.
+        outputs: What the model returns: "logits", "probabilities", or "auto" to work it out.
         fast: False turns the engine off.
 
     Returns:
@@ -89,4 +90,4 @@ def carlini_wagner(
     Raises:
         InputError: If the images, labels or settings cannot be used.
     """
-    return attack_images(CarliniWagner(steps, searches), model, x, y, Threat(0, "l2"), target=target, fast=fast)
+    return attack_images(CarliniWagner(steps, searches), model, x, y, Threat(0, "l2"), target=target, outputs=outputs, fast=fast)

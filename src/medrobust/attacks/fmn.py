@@ -110,7 +110,7 @@ def minimum_norm(
     norm: str = "linf",
     steps: int = 100,
     *,
-    target: Target = None,
+    target: Target = None, outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """The fast minimum-norm attack, after FMN (Pintor et al., 2021, arXiv:2102.12827).
@@ -122,6 +122,7 @@ def minimum_norm(
         norm: "linf", "l2" or "l1".
         steps: The number of steps.
         target: The class to aim for, or one for each image. None is untargeted: any mistake will do.
+        outputs: What the model returns: "logits", "probabilities", or "auto" to work it out.
         fast: False turns the engine off.
 
     Returns:
@@ -130,4 +131,4 @@ def minimum_norm(
     Raises:
         InputError: If the images, labels or settings cannot be used.
     """
-    return attack_images(FMN(steps), model, x, y, Threat(0, norm), target=target, fast=fast)
+    return attack_images(FMN(steps), model, x, y, Threat(0, norm), target=target, outputs=outputs, fast=fast)

@@ -49,7 +49,7 @@ class JSMA(MinimumNormAttack):
         return points
 
 
-def jsma(model: nn.Module, x: Tensor, y: Tensor, share: float = 0.1, *, target: Target = None) -> Tensor:
+def jsma(model: nn.Module, x: Tensor, y: Tensor, share: float = 0.1, *, target: Target = None, outputs: str = "auto") -> Tensor:
     """The Jacobian-based saliency map attack (Papernot et al., 2016, arXiv:1511.07528).
 
     Args:
@@ -58,6 +58,7 @@ def jsma(model: nn.Module, x: Tensor, y: Tensor, share: float = 0.1, *, target: 
         y: Their class numbers, (N,).
         share: The largest share of an image's values to change.
         target: The class to aim for, or one for each image. None is untargeted: any mistake will do.
+        outputs: What the model returns: "logits", "probabilities", or "auto" to work it out.
 
     Returns:
         A misclassified image with few values changed, or else the clean one.
@@ -65,4 +66,4 @@ def jsma(model: nn.Module, x: Tensor, y: Tensor, share: float = 0.1, *, target: 
     Raises:
         InputError: If the images, labels or settings cannot be used.
     """
-    return attack_images(JSMA(share), model, x, y, Threat(0, "l1"), target=target, fast=False)
+    return attack_images(JSMA(share), model, x, y, Threat(0, "l1"), target=target, outputs=outputs, fast=False)

@@ -100,7 +100,7 @@ class FGSM(PGD):
 
 
 def fgsm(
-    model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, *, target: Target = None, fast: bool = True
+    model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, *, target: Target = None, outputs: str = "auto", fast: bool = True
 ) -> Tensor:
     """FGSM (Goodfellow et al., 2015, arXiv:1412.6572): one steepest step of length ε.
 
@@ -110,6 +110,7 @@ def fgsm(
         y: Their class numbers, (N,).
         threat: The changes that are allowed.
         target: The class to aim for, or one for each image. None is untargeted: any mistake will do.
+        outputs: What the model returns: "logits", "probabilities", or "auto" to work it out.
         fast: False turns the engine off.
 
     Returns:
@@ -118,7 +119,7 @@ def fgsm(
     Raises:
         InputError: If the images, labels or settings cannot be used.
     """
-    return attack_images(PGD(steps=1), model, x, y, threat, target=target, fast=fast, stop_early=False)
+    return attack_images(PGD(steps=1), model, x, y, threat, target=target, outputs=outputs, fast=fast, stop_early=False)
 
 
 def bim(
@@ -130,7 +131,7 @@ def bim(
     *,
     rel_step_size: float | None = None,
     stop_early: bool = False,
-    target: Target = None,
+    target: Target = None, outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """The basic iterative method (Kurakin et al., 2017, arXiv:1607.02533): PGD with no random start.
@@ -144,6 +145,7 @@ def bim(
         rel_step_size: The step size as a share of ε. By default the steps add up to 2ε.
         stop_early: Leave an image alone once it is misclassified.
         target: The class to aim for, or one for each image. None is untargeted: any mistake will do.
+        outputs: What the model returns: "logits", "probabilities", or "auto" to work it out.
         fast: False turns the engine off.
 
     Returns:
@@ -153,7 +155,7 @@ def bim(
         InputError: If the images, labels or settings cannot be used.
     """
     attack = PGD(steps, rel_step_size)
-    return attack_images(attack, model, x, y, threat, target=target, fast=fast, stop_early=stop_early)
+    return attack_images(attack, model, x, y, threat, target=target, outputs=outputs, fast=fast, stop_early=stop_early)
 
 
 def pgd(
@@ -166,7 +168,7 @@ def pgd(
     rel_step_size: float | None = None,
     random_start: bool = True,
     stop_early: bool = False,
-    target: Target = None,
+    target: Target = None, outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """Projected gradient descent (Madry et al., 2018, arXiv:1706.06083) on the margin.
@@ -181,6 +183,7 @@ def pgd(
         random_start: Start from a random point of the ball.
         stop_early: Leave an image alone once it is misclassified.
         target: The class to aim for, or one for each image. None is untargeted: any mistake will do.
+        outputs: What the model returns: "logits", "probabilities", or "auto" to work it out.
         fast: False turns the engine off.
 
     Returns:
@@ -190,4 +193,4 @@ def pgd(
         InputError: If the images, labels or settings cannot be used.
     """
     attack = PGD(steps, rel_step_size, random_start)
-    return attack_images(attack, model, x, y, threat, target=target, fast=fast, stop_early=stop_early)
+    return attack_images(attack, model, x, y, threat, target=target, outputs=outputs, fast=fast, stop_early=stop_early)

@@ -10,16 +10,19 @@ from torch import Tensor, nn
 
 from medrobust.attacks.base import Attack, ModelViews
 from medrobust.attacks.criteria import Criterion, targeted, untargeted
-from medrobust.engine import Exact, Freezer
+from medrobust.engine import Exact, Freezer, Screened
 from medrobust.errors import InputError
 from medrobust.memory import Backoff, fitting
 from medrobust.models.checks import require_images, require_labels
-from medrobust.models.outputs import read_outputs
+from medrobust.models.outputs import Scored, read_decisions
+from medrobust.engine.tracing import signature
+from collections.abc import Hashable
 from medrobust.threats import ThreatModel
 
 Target = Tensor | int | None
 
 _freezers: WeakKeyDictionary[nn.Module, Freezer] = WeakKeyDictionary()
+_bare_widths: WeakKeyDictionary[nn.Module, dict[Hashable, int]] = WeakKeyDictionary()
 
 
 def attack_images(
@@ -30,6 +33,7 @@ def attack_images(
     threat: ThreatModel,
     *,
     target: Target,
+    outputs: str,
     fast: bool,
     stop_early: bool = True,
 ) -> Tensor:
@@ -37,8 +41,11 @@ def attack_images(
     if isinstance(x, Tensor) and not len(x):
         return x.clone()
     attack.require_applies(type(attack).__name__, threat)
-    with prepared(model, x, y, target=target, fast=fast, passes=attack.passes) as (views, x, criterion):
+    with prepared(model, x, y, target=target, outputs=outputs, fast=fast, passes=attack.passes) as (views, x, criterion):
         threat.require_valid(x)
+        if x.is_cuda and fast and not stop_early:
+            # No verdict is given here, and a float32 pass takes a GPU as long as three steps.
+            views = views._replace(reference=Screened(views.fast, views.reference))
         result = Backoff()(
             lambda: attack.run_in_batches(views, x, criterion, threat, fitting(len(x)), stop_early=stop_early)
         )
@@ -48,16 +55,27 @@ def attack_images(
     return threat.apply(result.points, x)
 
 
+def _read(model: nn.Module, x: Tensor, outputs: str) -> Scored:
+    """A model that was found to return bare logits is not run again to find that out, until it changes."""
+    key = signature(model, x), outputs
+    if width := _bare_widths.get(model, {}).get(key):
+        return Scored(model, width)
+    scored = read_decisions(model, x, outputs)
+    if scored.logits is model and not scored.doubtful:
+        _bare_widths[model] = {key: scored.width}
+    return scored
+
+
 @contextmanager
 def prepared(
-    model: nn.Module, x: Tensor, y: Tensor, *, target: Target, fast: bool, passes: float
+    model: nn.Module, x: Tensor, y: Tensor, *, target: Target, outputs: str, fast: bool, passes: float
 ) -> Iterator[tuple[ModelViews, Tensor, Criterion]]:
     require_images(x)
     with torch.inference_mode(False), torch.no_grad():
         x = x.clone(memory_format=torch.contiguous_format)
         classes = require_labels(y, len(x)) if target is None else torch.as_tensor(target).reshape(-1)
         classes = require_labels(classes.expand(len(x)) if len(classes) == 1 else classes, len(x))
-        scored = read_outputs(model, x[:2])
+        scored = _read(model, x, outputs)
         if int(classes.max()) >= scored.classes:
             raise InputError(f"The model scores {scored.classes} classes, but there is a class {int(classes.max())}.")
         freezer = _freezers.setdefault(model, Freezer()) if fast else Freezer(fast=False)

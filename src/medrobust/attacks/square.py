@@ -55,6 +55,10 @@ class Square(FixedEpsilonAttack):
     ) -> SearchResult:
         state = _initial_state(net, x, criterion, threat)
         state.record(start, criterion.margin(net(start)))
+        for sign in (-1, 1):  # a rule on exposure is a cliff, which no search would climb towards
+            uniform = threat.fill(x, x, torch.full_like(x, sign))
+            margin = criterion.margin(net(uniform))
+            state.record(uniform, margin.where(margin <= 0, torch.inf))
         query, reach, room = 1, dict(_REACH if self.patience else {}), room_for(x)
         while query < self.queries:
             if stop_early:
@@ -124,7 +128,7 @@ def _signs(like: Tensor) -> Tensor:
 
 
 def square(
-    model: nn.Module, x: Tensor, y: Tensor, threat: Threat, queries: int = 5000, *, target: Target = None
+    model: nn.Module, x: Tensor, y: Tensor, threat: Threat, queries: int = 5000, *, target: Target = None, outputs: str = "auto"
 ) -> Tensor:
     """The Square attack (Andriushchenko et al., 2020, arXiv:1912.00049): random search, with no gradient.
 
@@ -135,6 +139,7 @@ def square(
         threat: The changes that are allowed.
         queries: The most forward passes for each image.
         target: The class to aim for, or one for each image. None is untargeted: any mistake will do.
+        outputs: What the model returns: "logits", "probabilities", or "auto" to work it out.
 
     Returns:
         The adversarial images. Where the attack fails, its last or best try.
@@ -142,4 +147,4 @@ def square(
     Raises:
         InputError: If the images, labels or settings cannot be used.
     """
-    return attack_images(Square(queries, patience=None), model, x, y, threat, target=target, fast=False)
+    return attack_images(Square(queries, patience=None), model, x, y, threat, target=target, outputs=outputs, fast=False)

@@ -46,7 +46,7 @@ def transfer(
     threat: ThreatModel,
     steps: int = 10,
     *,
-    target: Target = None,
+    target: Target = None, outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """A transfer attack (Papernot et al., 2016, arXiv:1605.07277): PGD on a surrogate.
@@ -58,6 +58,7 @@ def transfer(
         threat: The changes that are allowed.
         steps: The number of steps.
         target: The class to aim for, or one for each image. None is untargeted: any mistake will do.
+        outputs: What the model returns: "logits", "probabilities", or "auto" to work it out.
         fast: False turns the engine off.
 
     Returns:
@@ -66,4 +67,4 @@ def transfer(
     Raises:
         InputError: If the images, labels or settings cannot be used.
     """
-    return pgd(surrogate, x, y, threat, steps, target=target, fast=fast)
+    return pgd(surrogate, x, y, threat, steps, target=target, outputs=outputs, fast=fast)

@@ -22,7 +22,7 @@ from medrobust.threats import Threat, per_image
 @register_attack("universal")
 @dataclass(frozen=True)
 class Universal(FixedEpsilonAttack):
-    """A universal perturbation (Moosavi-Dezfooli et al., 2017, arXiv:1610.08401). `fit` finds it, and `run` tries it."""
+    """Moosavi-Dezfooli et al., 2017, arXiv:1610.08401. `fit` finds the perturbation, and `run` tries it."""
 
     steps: int = 50
     delta: Tensor | None = None
@@ -79,7 +79,7 @@ def universal(
     steps: int = 50,
     *,
     batch_size: int = 64,
-    target: Target = None,
+    target: Target = None, outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """A universal adversarial perturbation (Moosavi-Dezfooli et al., 2017, arXiv:1610.08401).
@@ -92,6 +92,7 @@ def universal(
         steps: The number of steps.
         batch_size: The images that each step follows.
         target: The class to aim for, or one for each image. None is untargeted: any mistake will do.
+        outputs: What the model returns: "logits", "probabilities", or "auto" to work it out.
         fast: False turns the engine off.
 
     Returns:
@@ -101,7 +102,7 @@ def universal(
         InputError: If the images, labels or settings cannot be used.
     """
     require_positive(number_of_steps=steps, batch_size=batch_size, number_of_images=len(x))
-    with prepared(model, x, y, target=target, fast=fast, passes=2 * steps * batch_size / len(x)) as (
+    with prepared(model, x, y, target=target, outputs=outputs, fast=fast, passes=2 * steps * batch_size / len(x)) as (
         views,
         x,
         criterion,

@@ -60,10 +60,15 @@ def survivals(findings: Findings) -> dict[str, NDArray[Any]]:
     proved = places < np.minimum(findings.proved, findings.first_break)[:, None]
     held = {}
     for test, breaks in [*findings.breaks.items(), ("worst", findings.first_break)]:
-        is_believed = (findings.unsure == "") & ~findings.stalls.get(test, np.zeros(1, bool))
-        held[test] = correct & (places < breaks[:, None]) & (is_believed[:, None] | proved)
+        is_believed = (findings.unsure_at == "") & ~findings.stalls.get(test, np.zeros(1, bool))[:, None]
+        held[test] = correct & (places < breaks[:, None]) & (is_believed | proved)
     held.pop(escalation.TITLE, None)
     return held | ({"proved": proved} if findings.provers is not None else {})
+
+
+def clean_negatives(findings: Findings) -> NDArray[Any]:
+    """Which clean images get some class other than the positive one. A tie with the true class does not count."""
+    return np.asarray((np.abs(findings.margins) > 0) & (findings.predictions != findings.cases.positive_number))
 
 
 def tabulate(name: str, repeat: int, findings: Findings, settings: AuditSettings, facts: dict[str, Any]) -> Results:
@@ -113,16 +118,16 @@ def _figures(
     diseased, classes = labels == cases.positive_number, cases.classes or ()
 
     def estimates() -> Iterator[tuple[str, float, dict[str, Estimate]]]:
-        yield "clean", 0.0, metrics(correct, labels, units, classes, cases.positive)
+        yield "clean", 0.0, metrics(correct, labels, units, classes, cases.positive, clean_negatives(findings)[rows])
         if findings.odds is not None:
             yield "clean", 0.0, {"auc": auc(findings.odds[rows], diseased, units)}
         for test, holds in held.items():
             for place, eps in enumerate(findings.grid):
                 yield test, eps, metrics(holds[rows, place], labels, units, classes, cases.positive)
                 if test == "worst" and cases.positive is not None:
-                    yield test, eps, harms(correct & ~holds[rows, place], diseased, units, len(classes))
+                    yield test, eps, harms(correct, holds[rows, place], diseased, units, len(classes))
                 if test == "worst" and findings.attacked_odds is not None:
-                    odds = np.where(findings.unsure == "", findings.attacked_odds[:, place], np.nan)
+                    odds = np.where(findings.unsure_at[:, place] == "", findings.attacked_odds[:, place], np.nan)
                     yield test, eps, {"auc": auc(odds[rows], diseased, units)}
         for place, eps in enumerate(findings.grid) if with_levels and findings.levels is not None else ():
             assert findings.levels is not None
@@ -138,7 +143,7 @@ def _verdicts(findings: Findings, place: int) -> dict[str, NDArray[Any]]:
     prover = "" if findings.provers is None else findings.provers[:, place]
     return {
         "verdict": np.select(settled, ["wrong", "broken", "proved"], "open"),
-        "by": np.select(settled, ["", findings.breaker.astype(str), prover], findings.unsure.astype(str)),
+        "by": np.select(settled, ["", findings.breaker.astype(str), prover], findings.unsure_at[:, place].astype(str)),
     }
 
 
@@ -154,8 +159,11 @@ def _entry(findings: Findings, settings: AuditSettings, facts: dict[str, Any]) -
         "collapsed": collapsed,
         "test_images": len(cases),
         "test_units": cases.rows.unit.nunique(),
+        "class_images": {name: int((cases.labels == number).sum()) for number, name in enumerate(cases.classes or ())},
+        "positive": cases.positive,
         "test_digest": cases.digest,
         "left_out_as_trained_on": cases.left_out,
+        "left_out_as_marked": cases.marked_as_trained,
         "stalled": stalled,
         "doubts": doubts,
         "notes": findings.notes,

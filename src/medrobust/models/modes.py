@@ -1,7 +1,8 @@
 """Running someone's model for inference and leaving it as it was."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -12,12 +13,21 @@ from torch.nn.parameter import is_lazy
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode inside the block. Afterwards each layer has its own earlier mode back."""
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    if any(training for _, training in modes):
+        model.eval()
     try:
         yield
     finally:
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.training = training
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """A model under `torch.compile` runs its own Python inside the block, where it can be watched."""
+    if "torch._dynamo" not in sys.modules or torch.compiler.is_compiling():  # importing it takes seconds
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
 
 
 @contextmanager

@@ -159,9 +159,10 @@ class Threat(ThreatModel):
             is_same = (self.fill(x[patch], x[patch], signs) == point[patch]).flatten(1).all(1)  # would waste a query
             point[patch] = self.fill(x[patch], x[patch], torch.where(per_image(is_same, x), -signs, signs))
             return point
-        # A round ball has one budget for all pixels, so another patch gives up its part.
+        # A round ball has one budget for all pixels, so another patch gives up some or all of its part.
         pattern, donor = torch.zeros_like(x), other()
-        pattern[patch], point[patch], point[donor] = signs, x[patch], x[donor]
+        point[donor] = x[donor].lerp(point[donor], max(0.0, 2 * float(torch.rand(())) - 1))
+        pattern[patch], point[patch] = signs, x[patch]
         return self.fill(point, x, pattern)
 
 
