@@ -16,7 +16,7 @@ from torch import nn
 
 import medrobust as mr
 from benchmarks.timing import peak_megabytes, print_table, seconds
-from medrobust.bounds.vnnlib import read_property
+from medrobust.bounds.vnnlib.parser import read_property
 from medrobust.devices import choose_device, describe_device
 
 DEVICE = choose_device("auto")

@@ -16,7 +16,7 @@ from PIL import Image
 
 import medrobust as mr
 from benchmarks.timing import print_table, seconds
-from medrobust.data.phantoms import write_phantoms
+from medrobust.data.sources.phantoms import write_phantoms
 
 SIZE, THREAT = 24, mr.Threat(2 / 255)
 

@@ -15,7 +15,7 @@ import torch
 
 import medrobust as mr
 from benchmarks.timing import print_table, seconds
-from medrobust.data.phantoms import write_phantoms
+from medrobust.data.sources.phantoms import write_phantoms
 from medrobust.devices import choose_device
 
 NETWORKS = "densenet121,efficientnet_b0,resnet50,vit_small_patch16_224"

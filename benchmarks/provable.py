@@ -19,7 +19,7 @@ from sklearn.metrics import balanced_accuracy_score
 import medrobust as mr
 from benchmarks.timing import peak_megabytes, print_table, race, seconds
 from medrobust.devices import choose_device, describe_device
-from medrobust.threat import parse_eps
+from medrobust.threats import parse_eps
 
 DEVICE = choose_device("auto")
 # The architecture, channels, size, classes and batch.

@@ -16,11 +16,11 @@ import torchattacks
 import medrobust as mr
 from benchmarks import plain
 from benchmarks.timing import peak_megabytes, print_table, race, seconds, with_gpu_peak
-from medrobust.attacks.functions import _freezers
-from medrobust.data.phantoms import write_phantoms
+from medrobust.attacks.running import _freezers
+from medrobust.data.sources.phantoms import write_phantoms
 from medrobust.data.splits import make_splits
 from medrobust.devices import choose_device, describe_device, full_precision
-from medrobust.engine import Freezer
+from medrobust.engine import InferenceOptimiser
 from medrobust.progress import Progress
 from medrobust.studies.plan import eps_grid
 from medrobust.training.folder import RunFolder
@@ -161,7 +161,7 @@ class Benchmark:
                 partial(plain.compiled_half_pgd(copy.deepcopy(model)), eps=EPS)
             )
             # The public function compiles once it has done enough work to repay that. This counts as such work.
-            with _freezers.setdefault(model, Freezer()).freeze(model, batches[0][0], 10**6):
+            with _freezers.setdefault(model, InferenceOptimiser()).freeze(model, batches[0][0], 10**6):
                 pass
             for _ in range(3):
                 ours()

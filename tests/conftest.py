@@ -6,9 +6,9 @@ import torch
 from hypothesis import settings
 
 import medrobust as mr
-from medrobust.data.phantoms import write_phantoms
+from medrobust.data.sources.phantoms import write_phantoms
 from medrobust.engine import frozen
-from medrobust.models.file import weights_digest
+from medrobust.models.storage.file import weights_digest
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 import medrobust as mr
-from medrobust.evaluation.results import TABLES
+from medrobust.auditing.tables.results import TABLES
 
 attack_only = partial(mr.audit, budget=0, attacks="fgsm,pgd")
 unproved = partial(mr.audit, budget=0)
@@ -105,3 +105,8 @@ def stored(folder):
     """The results and models of a run, without what holds times."""
     files = [folder / "results.csv", folder / "images.csv", *folder.glob("models/*/*/model.safetensors")]
     return {str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+
+
+def always(attack):
+    """A stand-in for the registry of attacks, which gives this one whatever the audit's options."""
+    return type("Always", (type(attack),), {"for_audit": staticmethod(lambda options: attack)})

@@ -9,7 +9,7 @@ from scipy.optimize import linprog, minimize
 
 import medrobust as mr
 from medrobust import InputError, Threat
-from medrobust.threat import ORDERS, parse_eps
+from medrobust.threats import ORDERS, parse_eps
 from tests.helpers import batch, linear
 
 norms = st.sampled_from(list(ORDERS))

@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from medrobust.api.training import harden, train
     from medrobust.api.verifying import verify
     from medrobust.data.dataset import Dataset
-    from medrobust.data.decode import read_image
+    from medrobust.data.images.decode import read_image
     from medrobust.models.classifier import Classifier
     from medrobust.models.preprocessing import Preprocessed
-    from medrobust.ranks import distributed
-    from medrobust.threat import Threat
+    from medrobust.parallel import distributed
+    from medrobust.threats import Threat
 
 __all__ = [
     "Classifier",
@@ -66,7 +66,7 @@ _HOMES = {
     "data.decode": ("read_image",),
     "models.classifier": ("Classifier",),
     "models.preprocessing": ("Preprocessed",),
-    "ranks": ("distributed",),
+    "parallel": ("distributed",),
     "threat": ("Threat",),
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from medrobust import ranks
+from medrobust import parallel
 from medrobust.errors import InputError
 
 
@@ -45,7 +45,7 @@ def _fault_of(gpu: torch.device) -> str:
 
 def describe_device(device: torch.device) -> str:
     each = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    return each if ranks.count() == 1 else f"{ranks.count()} processes, each on {each}"
+    return each if parallel.world_size() == 1 else f"{parallel.world_size()} processes, each on {each}"
 
 
 def derived_seed(*numbers: int) -> int:

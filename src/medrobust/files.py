@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from medrobust.errors import InputError
-from medrobust.ranks import on_first
+from medrobust.parallel import rank_zero_only
 
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, EOFError, zipfile.BadZipFile)
 
@@ -56,7 +56,7 @@ def remove_scratch(folder: Path, names: Iterable[str]) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = scratch_path(path)
@@ -72,7 +72,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
@@ -110,7 +110,7 @@ def read_state(path: Path) -> Any:
 def locked(folder: Path | None, wait: float = 0) -> Iterator[None]:
     """Keep other runs out of the folder. The system drops the lock of a run that is killed."""
 
-    @on_first
+    @rank_zero_only
     def enter(folder: Path) -> None:
         require_own(folder / ".lock", lambda path: path.stat().st_size == 0)  # some versions of filelock empty it
         folder.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from medrobust import ranks
+from medrobust import parallel
 
 
 def duration(seconds: float) -> str:
@@ -43,7 +43,7 @@ class Progress:
         self._warns = warns
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
         self._is_live = self._console.is_terminal or self._console.is_jupyter
-        self._show = (self._is_live if show is None else show) and ranks.number() == 0
+        self._show = (self._is_live if show is None else show) and parallel.rank() == 0
         self._bars: bars.Progress | None = None
         self._portion: tuple[Task, float] | None = None
 

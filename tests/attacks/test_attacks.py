@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import medrobust as mr
-from medrobust.attacks import Descent
-from medrobust.attacks.goals import mistake
-from medrobust.attacks.judging import Victim, run_attack
+from medrobust.attacks.base import ModelViews
+from medrobust.attacks.criteria import untargeted
+from medrobust.attacks.pgd import PGD
 from medrobust.engine import Exact
 from medrobust.engine.cost import Cost
 from medrobust.models.margin import margin
@@ -92,11 +92,10 @@ def test_a_fast_view_that_fails_is_backed_up_in_full_precision(fault, trained, p
 
     x, y = phantoms.split("test").tensors()
     found, expected = (
-        run_attack(
-            Descent(),
-            Victim(Exact(trained), view(trained), Exact(trained)),
+        PGD().run(
+            ModelViews(Exact(trained), view(trained), Exact(trained)),
             x,
-            mistake(y),
+            untargeted(y),
             mr.Threat(0.05),
             stop_early=True,
         )

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import medrobust as mr
-from medrobust.bounds import affine
+from medrobust.bounds.graph import linear_ops as affine
 from medrobust.models.margin import margin
 from medrobust.models.outputs import read_outputs
 from tests.bounds.zoo import SHAPE, ZOO, make

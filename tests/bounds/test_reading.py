@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import medrobust as mr
-from medrobust.bounds.reading import read_graph
+from medrobust.bounds.graph.trace import read_graph
 from medrobust.models.margin import class_scores
 from tests.bounds.zoo import SHAPE, ZOO, Net, conv, make
 from tests.helpers import scramble_norms

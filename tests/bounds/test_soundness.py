@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import medrobust as mr
-from medrobust.bounds.dual import lagrangian
-from medrobust.bounds.linear import SLOPES, interval_boxes, linear_boxes
-from medrobust.bounds.reading import read_graph
+from medrobust.bounds.crown.intermediate import SLOPES, interval_boxes, linear_boxes
+from medrobust.bounds.graph.trace import read_graph
+from medrobust.bounds.lagrangian import lagrangian
 from medrobust.bounds.region import Region
 from medrobust.models.margin import class_scores, margin
 from tests.bounds.zoo import SHAPE, ZOO, make, perceptron

@@ -4,9 +4,10 @@ import torch
 from torch import nn
 
 import medrobust as mr
-from medrobust.bounds import frame, linear
-from medrobust.bounds.dual import lagrangian
-from medrobust.bounds.margins import Prover
+from medrobust.bounds.certify import BoundedModel
+from medrobust.bounds.crown import intermediate as linear
+from medrobust.bounds.crown import patches as frame
+from medrobust.bounds.lagrangian import lagrangian
 from medrobust.bounds.region import Region
 from medrobust.models.margin import margin
 from tests.bounds import zoo
@@ -27,7 +28,7 @@ def test_zero_multipliers_are_textbook_interval_bounds(seed):
     expected = (weight.clip(0) @ lower + weight.clip(max=0) @ upper + bias).min()
     assert float(mr.bounds.margin(model, x, y, mr.Threat(0.1), "interval")) == pytest.approx(expected, abs=1e-9)
 
-    prover = Prover(model, x)
+    prover = BoundedModel(model, x)
     boxes = linear.interval_boxes(prover.graph, Region.around(x, mr.Threat(0.1), clip=True))
     zeros = {i: torch.zeros(1, 3, node.size).double() for i, node in enumerate(prover.graph.nodes)}
     assert float(lagrangian(prover.graph, boxes, prover._leads(y), zeros).min()) == pytest.approx(expected, abs=1e-9)
@@ -51,7 +52,7 @@ def test_complete_agrees_with_a_milp_on_either_side_of_zero(widths, seed):
     assert 0 < mr.bounds.margin(model, x, y, mr.Threat(0.3), "complete") <= 1e-4 + 1e-6
 
     model[-1].bias.data[y] -= 2e-4
-    answer = Prover(model, x).complete(x, y, mr.Threat(0.3), linear.Deadline(60))
+    answer = BoundedModel(model, x).complete(x, y, mr.Threat(0.3), linear.Deadline(60))
     assert answer.bound <= -1e-4 + 1e-6
     assert margin(model(answer.counterexample), y) <= 0
     assert (answer.counterexample - x).abs().max() <= 0.3
@@ -83,7 +84,7 @@ def test_a_linear_model_is_bounded_exactly_at_each_images_own_radius(method, nor
 def test_under_a_round_ball_the_first_box_has_the_rows_dual_norms():
     model, x, _ = problem(0, 20, 5, 2)
     x = 0.4 + x / 5
-    boxes = linear.interval_boxes(Prover(model, x).graph, Region.around(x, mr.Threat(0.1, "l2"), clip=True))
+    boxes = linear.interval_boxes(BoundedModel(model, x).graph, Region.around(x, mr.Threat(0.1, "l2"), clip=True))
     assert torch.allclose(boxes.upper[1] - boxes.lower[1], 0.2 * model[0].weight.norm(dim=1))
 
 
@@ -95,10 +96,10 @@ def test_windows_and_chunks_do_not_change_the_bound(name, norm, monkeypatch):
     def bound():
         return mr.bounds.margin(model, x, y, mr.Threat(0.05, norm), slopes="wong-kolter", outputs="logits")
 
-    monkeypatch.setattr(linear, "cheapest_frame", frame.whole_frame)
+    monkeypatch.setattr(linear, "cheapest_frame", frame.whole_field)
     expected = bound()
     monkeypatch.setattr(
-        linear, "cheapest_frame", lambda g, n: frame._frame(g, n, local=True) or frame.whole_frame(g, n)
+        linear, "cheapest_frame", lambda g, n: frame._frame(g, n, local=True) or frame.whole_field(g, n)
     )
     monkeypatch.setitem(linear.CHUNK, "cpu", 20_000)
     assert torch.allclose(bound(), expected, 1e-9, 1e-9)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from medrobust import InputError
-from medrobust.bounds.vnnlib import parse_property, read_property
+from medrobust.bounds.vnnlib.parser import parse_property, read_property
 
 HEAD = "".join(f"(declare-const {name} Real) ; a comment (\n" for name in ("X_0", "X_1", "Y_0", "Y_1"))
 BOX = "(assert (and (>= X_0 -2) (<= X_0 2.0) (<= (- 2) X_1) (>= +2e0 X_1)))\n"

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 import medrobust as mr
-from medrobust.models.record import Record
+from medrobust.models.storage.record import Record
 
 CHANGES = [None, *Image.Transpose]
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import medrobust as mr
-from medrobust.data.decode import prepare
+from medrobust.data.images.decode import prepare
 from tests.helpers import noise, write_image
 
 

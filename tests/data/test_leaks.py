@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import medrobust as mr
+from medrobust.auditing.inputs.selection import Selection, select_cases
 from medrobust.data.identifiers import normalised
-from medrobust.evaluation.selecting import Selection, select_cases
-from medrobust.models.record import Record, record_path
+from medrobust.models.storage.record import Record, record_path
 from medrobust.progress import Progress
 from tests.helpers import linear, noise, write_image
 

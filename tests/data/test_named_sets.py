@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import medrobust as mr
-from medrobust.data import medmnist, thesis_sets
+from medrobust.data.sources import medmnist, thesis_sets
 from tests.helpers import noise, write_image
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import medrobust as mr
-from medrobust.engine import Exact, Freezer, compiling
+from medrobust.engine import Exact, InferenceOptimiser, compiling
 from medrobust.engine.cost import Cost
 from medrobust.models.margin import margin
 from tests.helpers import Residual, attack_only, batch, gradient_of, relative_error
@@ -47,7 +47,7 @@ def test_compiled_arub_is_exact_and_a_ramp_does_not_recompile(device, compilatio
 @needs_compiler
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiled_attack_serves_full_and_partial_batches(device, compilations):
-    model, freezer = Residual().double().to(device), Freezer(planned_passes=1e12)
+    model, freezer = Residual().double().to(device), InferenceOptimiser(planned_passes=1e12)
     x, y = (t.to(device) for t in batch(16, dtype=torch.float64))
     with freezer.freeze(model, x) as fast:
         for count in (16, 15, 2):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import medrobust as mr
-from medrobust.engine import Exact, Freezer
+from medrobust.engine import Exact, InferenceOptimiser
 from medrobust.engine.cost import Cost
 from medrobust.engine.folded import FoldedGraph
 from medrobust.engine.tracing import UntraceableError
@@ -38,11 +38,11 @@ def test_folded_graph_is_the_same_function(arch):
 
 
 def test_it_follows_changes_to_weights_layers_and_attributes():
-    class Tempered(Residual):
+    class GeneralizedCrossEntropy(Residual):
         def forward(self, x):
             return super().forward(x) / self.temperature
 
-    model, freezer = Tempered().double(), Freezer(planned_passes=ENOUGH_TO_FOLD)
+    model, freezer = GeneralizedCrossEntropy().double(), InferenceOptimiser(planned_passes=ENOUGH_TO_FOLD)
     model.temperature, model.notes = 1.0, ["kept"]
     notes, data = model.notes, batch(dtype=torch.float64)
     assert_same_as_exact(freezer, model, *data)
@@ -71,7 +71,7 @@ def test_a_convolution_that_is_read_twice_or_shared_is_not_folded():
             r = h.relu()
             return nn.functional.max_pool2d(r, 2).mean((2, 3)) + r.mean((2, 3))
 
-    freezer = Freezer(planned_passes=10 * ENOUGH_TO_FOLD)
+    freezer = InferenceOptimiser(planned_passes=10 * ENOUGH_TO_FOLD)
     assert_same_as_exact(freezer, scramble_norms(Tangled()).double(), *batch(dtype=torch.float64))
     assert freezer._plan.graph is not None
 
@@ -81,7 +81,7 @@ def test_a_model_that_branches_on_its_input_still_runs():
         def forward(self, x):
             return super().forward(x if x.max() > 2 else 1 - x)
 
-    freezer = Freezer(planned_passes=ENOUGH_TO_FOLD)
+    freezer = InferenceOptimiser(planned_passes=ENOUGH_TO_FOLD)
     assert_same_as_exact(freezer, Branching().double(), *batch(dtype=torch.float64))
     assert freezer._plan.graph is None
 
@@ -103,7 +103,7 @@ def test_float16_gradients_do_not_underflow(monkeypatch):
     model = Residual()
     with torch.no_grad():
         model.head.weight.mul_(1e-5)
-    assert_same_as_exact(Freezer(planned_passes=ENOUGH_TO_FOLD), model, *batch(), tolerance=0.15)
+    assert_same_as_exact(InferenceOptimiser(planned_passes=ENOUGH_TO_FOLD), model, *batch(), tolerance=0.15)
 
 
 def test_the_model_is_left_as_it_was_and_is_not_kept_alive(monkeypatch):
@@ -123,7 +123,7 @@ def test_the_model_is_left_as_it_was_and_is_not_kept_alive(monkeypatch):
 
 def test_the_engine_waits_until_the_work_repays_its_set_up(monkeypatch):
     monkeypatch.undo()
-    freezer, model, x = Freezer(), Residual(), batch(2)[0]
+    freezer, model, x = InferenceOptimiser(), Residual(), batch(2)[0]
     kinds = []
     for _ in range(3):
         with freezer.freeze(model, x, 15) as net:

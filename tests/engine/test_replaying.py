@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import medrobust as mr
-from medrobust.engine import Exact, Freezer, replaying
+from medrobust.engine import Exact, InferenceOptimiser, replaying
 from medrobust.engine.cost import Cost
 from medrobust.models.margin import margin
 from tests.helpers import Residual, batch, relative_error
@@ -60,7 +60,7 @@ def test_replayed_training_is_plain_training(method, captures, has_real_gpu):
 @pytest.mark.parametrize("folds", [False, True])
 def test_a_replayed_view_serves_any_batch_and_new_weights(folds, captures, has_real_gpu, monkeypatch):
     monkeypatch.setattr(Cost, "repays_folding", lambda *_: folds)
-    model, freezer = Residual().double().cuda(), Freezer(planned_passes=1000)
+    model, freezer = Residual().double().cuda(), InferenceOptimiser(planned_passes=1000)
     for _ in range(5):
         with torch.no_grad():
             model.block[0].weight.normal_(std=0.2)
@@ -77,7 +77,7 @@ def test_a_replayed_view_serves_any_batch_and_new_weights(folds, captures, has_r
 def test_work_on_the_host_is_never_captured(flips, captures, monkeypatch):
     monkeypatch.setattr(Cost, "repays_folding", lambda *_: False)
     model, (x, _) = Branching(flips).double().cuda(), images()
-    with Freezer(planned_passes=1000).freeze(model, x) as fast:
+    with InferenceOptimiser(planned_passes=1000).freeze(model, x) as fast:
         for step in range(8):
             x = images()[0] ** (0.2 if step % 2 else 1)
             outputs = []

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import medrobust as mr
-from medrobust.models.fingerprint import UnknownModelError, fingerprint
+from medrobust.models.storage.fingerprint import UnknownModelError, fingerprint
 
 
 class Around(nn.Module):
@@ -123,7 +123,7 @@ def test_a_model_is_the_same_once_saved_and_loaded_in_another_process(trained, t
     source = "model.register_forward_hook(lambda m, i, o: o * (m.arch in {'a', 'b', 'c', 'd'}))"
     exec(source, {"model": (model := copy.deepcopy(trained))})
     script = (
-        "import medrobust as mr; from medrobust.models.fingerprint import fingerprint\n"
+        "import medrobust as mr; from medrobust.models.storage.fingerprint import fingerprint\n"
         f"model = mr.load_model({str(path)!r}); {source}; print(fingerprint(model))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == fingerprint(model)

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 import medrobust as mr
 from medrobust.cli import main
-from medrobust.models import state_dicts
-from medrobust.models.adopting import adopted
+from medrobust.models.importing import state_dicts
+from medrobust.models.importing.adopting import adopted
 from tests.helpers import scramble_norms
 
 

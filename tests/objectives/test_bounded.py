@@ -8,7 +8,7 @@ from torch import nn
 
 import medrobust as mr
 from medrobust.bounds import UnboundableError
-from medrobust.bounds.live import LiveGraph
+from medrobust.bounds.graph.trainable import TrainableGraph
 from medrobust.engine.cost import Cost
 from medrobust.models.margin import class_scores
 from medrobust.objectives import IBP, MTLIBP, PVT, DirectPVT, Smooth, VerifierAlone, WongKolter
@@ -62,7 +62,7 @@ def assert_same_loss(found, model, expected, reference):
 @pytest.mark.parametrize("name", ZOO)
 def test_a_live_graph_follows_the_weights_and_the_batch_statistics(name):
     model, x = make(name, 0), images()
-    live = LiveGraph(model, x)
+    live = TrainableGraph(model, x)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     for module in model.modules():

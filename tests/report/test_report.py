@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import medrobust as mr
-from medrobust.evaluation.results import combine
+from medrobust.auditing.tables.results import combine
 from medrobust.report import smoothing
 from medrobust.report.narrative import Narrative
 from medrobust.report.page import render
-from tests.evaluation.test_clinical import brightness_case
+from tests.auditing.test_clinical import brightness_case
 from tests.helpers import attack_only
 
 QUICK = {"quick": True, "budget": 0}

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 import medrobust as mr
-from medrobust.evaluation.request import Request
-from medrobust.evaluation.results import TABLES
+from medrobust.auditing.run import Request
+from medrobust.auditing.tables.results import TABLES
 from medrobust.files import locked
 from medrobust.training.loop import Trainer
 from tests.helpers import write_image

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import medrobust as mr
-from medrobust.data.phantoms import write_phantoms
+from medrobust.data.sources.phantoms import write_phantoms
 from tests.helpers import assert_same_results
 
 THREAT = mr.Threat(0.02, "l2")

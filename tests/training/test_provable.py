@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import medrobust as mr
-from medrobust.bounds.dual import lagrangian
-from medrobust.bounds.frame import whole_frame
-from medrobust.bounds.linear import interval_boxes
-from medrobust.bounds.margins import Prover
-from medrobust.bounds.relaxed import Relaxed
+from medrobust.bounds.certify import BoundedModel
+from medrobust.bounds.crown.backward import BackwardBounds
+from medrobust.bounds.crown.intermediate import interval_boxes
+from medrobust.bounds.crown.patches import whole_field
+from medrobust.bounds.lagrangian import lagrangian
 from medrobust.models.architectures import PROVABLE
-from medrobust.models.file import weights_digest
 from medrobust.models.margin import margin
+from medrobust.models.storage.file import weights_digest
 
 THREAT = mr.Threat(2 / 255)
 QUICK = {"arch": "provable-small", "epochs": 16, "batch_size": 16, "augment": "none", "device": "cpu"}
@@ -57,12 +57,12 @@ def test_the_verifier_is_saved_and_the_audit_uses_it(phantoms, pvt_folder):
 
 def test_the_learned_bound_is_the_dual_at_the_multipliers_that_follow_from_its_slopes(phantoms, pvt_folder):
     model, (x, y) = mr.load_model(pvt_folder / "model.safetensors"), phantoms.split("test").tensors()
-    prover, multipliers = Prover(model, x), {}
+    prover, multipliers = BoundedModel(model, x), {}
     graph, rows = prover.graph, prover._leads(y)
-    boxes, frame = interval_boxes(graph, prover._region(x, THREAT)), whole_frame(graph, graph.output)
+    boxes, frame = interval_boxes(graph, prover._region(x, THREAT)), whole_field(graph, graph.output)
     slopes, relaxed = (
-        prover.verifier(Relaxed(graph, frame, boxes, sound=False), rows.float()),
-        Relaxed(graph, frame, boxes, sound=True),
+        prover.verifier(BackwardBounds(graph, frame, boxes, sound=False), rows.float()),
+        BackwardBounds(graph, frame, boxes, sound=True),
     )
     relaxed.finish(relaxed.begin(rows, multipliers), slopes.double(), multipliers)
     assert torch.allclose(lagrangian(graph, boxes, rows, multipliers)[:, 0], prover.learned(x, y, THREAT), atol=1e-4)

@@ -6,7 +6,7 @@ import torch
 
 from medrobust.data.dataset import Dataset
 from medrobust.errors import InputError
-from medrobust.threat import parse_eps
+from medrobust.threats import parse_eps
 
 Eps = float | str
 Device = str | torch.device | None

@@ -8,12 +8,12 @@ from torch import nn
 
 from medrobust.api.arguments import Device, Eps, class_name, each, eps_list, names
 from medrobust.api.result import Result, finish
+from medrobust.auditing.config import AuditConfig, chosen_attacks
+from medrobust.auditing.inputs.eval_set import Data
+from medrobust.auditing.inputs.selection import Selection
+from medrobust.auditing.run import Reading, Request
+from medrobust.auditing.tables.requirements import Requirement
 from medrobust.devices import choose_device
-from medrobust.evaluation.cases import Data
-from medrobust.evaluation.request import Reading, Request
-from medrobust.evaluation.requirements import Requirement
-from medrobust.evaluation.selecting import Selection
-from medrobust.evaluation.settings import AuditSettings, chosen_attacks
 from medrobust.progress import Progress
 from medrobust.runs.call import describe_call
 from medrobust.runs.folder import claimed
@@ -67,7 +67,7 @@ def audit(
     request = Request(
         model if isinstance(model, Mapping) else {name: model},
         data,
-        AuditSettings(
+        AuditConfig(
             grid, norm, chosen, steps, True, batch_size, seed, fast, budget, smooth, smooth_samples, export, iterations
         ),
         choose_device(device),

@@ -7,9 +7,9 @@ from typing import Any
 
 from medrobust.api.arguments import class_name, each, require_dataset
 from medrobust.data import loading
-from medrobust.data.columns import ColumnError
 from medrobust.data.dataset import Dataset
 from medrobust.data.options import SourceOptions, Window
+from medrobust.data.tables.columns import ColumnError
 from medrobust.errors import require_choice
 from medrobust.progress import Progress
 from medrobust.report.contact_sheet import write_contact_sheet

@@ -7,12 +7,12 @@ import pandas as pd
 from torch import nn
 
 from medrobust.data.digests import digest
-from medrobust.data.formats import read_bytes
+from medrobust.data.images.formats import read_bytes
 from medrobust.errors import InputError
 from medrobust.models.classifier import Classifier, load_classifier
-from medrobust.models.onnx_model import OnnxModel
+from medrobust.models.importing.onnx_model import OnnxModel
+from medrobust.models.importing.state_dicts import load_weights
 from medrobust.models.prediction import predict_files
-from medrobust.models.state_dicts import load_weights
 from medrobust.runs.call import OPENED
 
 

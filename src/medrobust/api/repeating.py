@@ -16,13 +16,13 @@ from medrobust.api.studies import study
 from medrobust.api.training import harden, train
 from medrobust.errors import InputError
 from medrobust.models.classifier import Classifier
-from medrobust.models.identity import model_digest
+from medrobust.models.importing.state_dicts import AmbiguousError
 from medrobust.models.preprocessing import Preprocessed
-from medrobust.models.state_dicts import AmbiguousError
+from medrobust.models.storage.identity import model_digest
 from medrobust.progress import Progress
 from medrobust.runs.call import NOT_SETTINGS, OPENED, describe_call, differences, is_input
 from medrobust.runs.folder import read_run
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 from medrobust.training.methods import options_lacking
 from medrobust.training.recipe import Choices
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from medrobust.evaluation.results import Results, combine
+from medrobust.auditing.tables.results import Results, combine
 from medrobust.runs.folder import save_results
 
 

@@ -10,19 +10,19 @@ import numpy as np
 from medrobust.api.arguments import Device, Eps, eps_list, names, require_dataset
 from medrobust.api.data import load_dataset
 from medrobust.api.result import Result, finish
+from medrobust.auditing.config import FIRST, AuditConfig, chosen_attacks
+from medrobust.auditing.tables.provenance import describe_run
 from medrobust.data.dataset import Dataset
-from medrobust.data.phantoms import write_phantoms
+from medrobust.data.sources.phantoms import write_phantoms
 from medrobust.devices import choose_device, describe_device
 from medrobust.errors import InputError
-from medrobust.evaluation.provenance import describe_run
-from medrobust.evaluation.settings import FIRST, AuditSettings, chosen_attacks
 from medrobust.files import require_own
 from medrobust.progress import Progress
 from medrobust.runs.call import describe_call
 from medrobust.runs.folder import claimed, require_own_results
 from medrobust.studies.plan import THESIS_LARGEST_EPS, THESIS_METHODS, THESIS_REPEATS, Study, eps_grid
 from medrobust.studies.run import collect, run_study
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 from medrobust.training.methods import default_size, prepared_for, require_options
 from medrobust.training.recipe import THESIS_EPS, Choices
 
@@ -78,7 +78,7 @@ def study(
     chosen = chosen_attacks(None if attacks is None else names(attacks), quick=quick)
     if any(name.startswith("transfer") for name in chosen):
         raise InputError("A study has no surrogate to transfer from. Use audit, with --surrogate.")
-    settings = AuditSettings(
+    settings = AuditConfig(
         audit_eps, threat.norm, chosen, steps, not thesis, None, seed, fast, budget, iterations=iterations
     )
     # Every method sees the same images, so all of them take the smallest size that any needs.

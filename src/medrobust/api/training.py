@@ -8,19 +8,19 @@ from torch import nn
 
 from medrobust.api.arguments import Device, names, require_dataset
 from medrobust.api.result import Result, finish
+from medrobust.auditing.config import AuditConfig, chosen_attacks
+from medrobust.auditing.inputs.selection import Selection, select_cases
+from medrobust.auditing.run import Request
 from medrobust.data.dataset import Dataset
 from medrobust.devices import choose_device
 from medrobust.errors import InputError
-from medrobust.evaluation.request import Request
-from medrobust.evaluation.selecting import Selection, select_cases
-from medrobust.evaluation.settings import AuditSettings, chosen_attacks
-from medrobust.models.adopting import adopted
 from medrobust.models.architectures import bare_name
 from medrobust.models.classifier import Classifier
+from medrobust.models.importing.adopting import adopted
 from medrobust.progress import Progress
 from medrobust.runs.call import describe_call
 from medrobust.runs.folder import claimed
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 from medrobust.training.job import Job
 from medrobust.training.methods import prepared_for, require_options
 from medrobust.training.recipe import Choices
@@ -105,7 +105,7 @@ def harden(
         chosen_attacks(None, quick=quick),
     )
     grid = [float(ball.eps) / 2, float(ball.eps)]
-    settings = AuditSettings(grid, ball.norm, attacks, seed=seed, fast=fast, budget=budget, iterations=iterations)
+    settings = AuditConfig(grid, ball.norm, attacks, seed=seed, fast=fast, budget=budget, iterations=iterations)
     select_cases(job.start, test, Selection(), reporter)  # fail now if it has seen them all
     with claimed(folder, call, replace=replace):
         hardened = job.run(folder, where, reporter, method, call).model

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from medrobust.api.arguments import Device
-from medrobust.bounds.verifying import Verdict, verify_property
+from medrobust.bounds.vnnlib.verify import Verdict, verify_property
 from medrobust.deadline import Deadline
 from medrobust.devices import choose_device
 

@@ -129,7 +129,8 @@ def apgd(
     threat: ThreatModel,
     steps: int = 100,
     *,
-    target: Target = None, outputs: str = "auto",
+    target: Target = None,
+    outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """APGD (Croce and Hein, 2020, arXiv:2003.01690), untargeted and then targeted at the nine nearest rivals.

@@ -18,6 +18,8 @@ _STRETCHES = (1.0, 1.03, 1.15, 1.6)
 _BISECTIONS = 7
 _PAST_ROUNDING = 2e-5
 
+Kind = Literal["fixed-epsilon", "minimum-norm", "universal"]
+
 
 class ModelViews(NamedTuple):
     """One model, in the three forms that an attack uses."""
@@ -55,7 +57,7 @@ class AttackOptions(NamedTuple):
 class Attack:
     """Subclass `FixedEpsilonAttack` or `MinimumNormAttack`, and declare what differs from these defaults."""
 
-    kind: ClassVar[Literal["fixed-epsilon", "minimum-norm", "universal"]]
+    kind: ClassVar[Kind]
     """How an audit runs it: at each ε that needs it, once for each image, or fitted on other patients."""
     needs_gradient: ClassVar[bool] = True
     """Whether it follows each image's gradient on the model under attack."""
@@ -137,7 +139,7 @@ def register_attack(name: str) -> Callable[[A], A]:
 class FixedEpsilonAttack(Attack):
     """An attack that searches within the threat. A subclass writes `search`, and `run` judges what it finds."""
 
-    kind = "fixed-epsilon"
+    kind: ClassVar[Kind] = "fixed-epsilon"
 
     def start(self, x: Tensor, threat: Any) -> Tensor:
         """The points to search from."""

@@ -69,7 +69,8 @@ def carlini_wagner(
     steps: int = 100,
     searches: int = 5,
     *,
-    target: Target = None, outputs: str = "auto",
+    target: Target = None,
+    outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """The L2 attack of Carlini and Wagner (2017, arXiv:1608.04644).
@@ -90,4 +91,6 @@ def carlini_wagner(
     Raises:
         InputError: If the images, labels or settings cannot be used.
     """
-    return attack_images(CarliniWagner(steps, searches), model, x, y, Threat(0, "l2"), target=target, outputs=outputs, fast=fast)
+    return attack_images(
+        CarliniWagner(steps, searches), model, x, y, Threat(0, "l2"), target=target, outputs=outputs, fast=fast
+    )

@@ -110,7 +110,8 @@ def minimum_norm(
     norm: str = "linf",
     steps: int = 100,
     *,
-    target: Target = None, outputs: str = "auto",
+    target: Target = None,
+    outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """The fast minimum-norm attack, after FMN (Pintor et al., 2021, arXiv:2102.12827).

@@ -49,7 +49,9 @@ class JSMA(MinimumNormAttack):
         return points
 
 
-def jsma(model: nn.Module, x: Tensor, y: Tensor, share: float = 0.1, *, target: Target = None, outputs: str = "auto") -> Tensor:
+def jsma(
+    model: nn.Module, x: Tensor, y: Tensor, share: float = 0.1, *, target: Target = None, outputs: str = "auto"
+) -> Tensor:
     """The Jacobian-based saliency map attack (Papernot et al., 2016, arXiv:1511.07528).
 
     Args:

@@ -100,7 +100,14 @@ class FGSM(PGD):
 
 
 def fgsm(
-    model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, *, target: Target = None, outputs: str = "auto", fast: bool = True
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    threat: ThreatModel,
+    *,
+    target: Target = None,
+    outputs: str = "auto",
+    fast: bool = True,
 ) -> Tensor:
     """FGSM (Goodfellow et al., 2015, arXiv:1412.6572): one steepest step of length ε.
 
@@ -131,7 +138,8 @@ def bim(
     *,
     rel_step_size: float | None = None,
     stop_early: bool = False,
-    target: Target = None, outputs: str = "auto",
+    target: Target = None,
+    outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """The basic iterative method (Kurakin et al., 2017, arXiv:1607.02533): PGD with no random start.
@@ -168,7 +176,8 @@ def pgd(
     rel_step_size: float | None = None,
     random_start: bool = True,
     stop_early: bool = False,
-    target: Target = None, outputs: str = "auto",
+    target: Target = None,
+    outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """Projected gradient descent (Madry et al., 2018, arXiv:1706.06083) on the margin.

@@ -1,7 +1,7 @@
 """What the public attack functions share: checking their input, and preparing the model."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
@@ -10,18 +10,17 @@ from torch import Tensor, nn
 
 from medrobust.attacks.base import Attack, ModelViews
 from medrobust.attacks.criteria import Criterion, targeted, untargeted
-from medrobust.engine import Exact, Freezer, Screened
-from medrobust.errors import InputError
-from medrobust.memory import Backoff, fitting
-from medrobust.models.checks import require_images, require_labels
-from medrobust.models.outputs import Scored, read_decisions
+from medrobust.engine import Exact, InferenceOptimiser, Screened
 from medrobust.engine.tracing import signature
-from collections.abc import Hashable
+from medrobust.errors import InputError
+from medrobust.models.checks import require_images, require_labels
+from medrobust.models.outputs import OutputAdapter, read_decisions
+from medrobust.oom import Backoff, scaled_batch_size
 from medrobust.threats import ThreatModel
 
 Target = Tensor | int | None
 
-_freezers: WeakKeyDictionary[nn.Module, Freezer] = WeakKeyDictionary()
+_freezers: WeakKeyDictionary[nn.Module, InferenceOptimiser] = WeakKeyDictionary()
 _bare_widths: WeakKeyDictionary[nn.Module, dict[Hashable, int]] = WeakKeyDictionary()
 
 
@@ -41,13 +40,17 @@ def attack_images(
     if isinstance(x, Tensor) and not len(x):
         return x.clone()
     attack.require_applies(type(attack).__name__, threat)
-    with prepared(model, x, y, target=target, outputs=outputs, fast=fast, passes=attack.passes) as (views, x, criterion):
+    with prepared(model, x, y, target=target, outputs=outputs, fast=fast, passes=attack.passes) as (
+        views,
+        x,
+        criterion,
+    ):
         threat.require_valid(x)
         if x.is_cuda and fast and not stop_early:
             # No verdict is given here, and a float32 pass takes a GPU as long as three steps.
             views = views._replace(reference=Screened(views.fast, views.reference))
         result = Backoff()(
-            lambda: attack.run_in_batches(views, x, criterion, threat, fitting(len(x)), stop_early=stop_early)
+            lambda: attack.run_in_batches(views, x, criterion, threat, scaled_batch_size(len(x)), stop_early=stop_early)
         )
     if stalled := int(result.stalled.sum()):
         message = f"The gradient is zero or not finite on {stalled} of {len(x)} images, so they were not attacked."
@@ -55,11 +58,11 @@ def attack_images(
     return threat.apply(result.points, x)
 
 
-def _read(model: nn.Module, x: Tensor, outputs: str) -> Scored:
+def _read(model: nn.Module, x: Tensor, outputs: str) -> OutputAdapter:
     """A model that was found to return bare logits is not run again to find that out, until it changes."""
     key = signature(model, x), outputs
     if width := _bare_widths.get(model, {}).get(key):
-        return Scored(model, width)
+        return OutputAdapter(model, width)
     scored = read_decisions(model, x, outputs)
     if scored.logits is model and not scored.doubtful:
         _bare_widths[model] = {key: scored.width}
@@ -78,7 +81,7 @@ def prepared(
         scored = _read(model, x, outputs)
         if int(classes.max()) >= scored.classes:
             raise InputError(f"The model scores {scored.classes} classes, but there is a class {int(classes.max())}.")
-        freezer = _freezers.setdefault(model, Freezer()) if fast else Freezer(fast=False)
+        freezer = _freezers.setdefault(model, InferenceOptimiser()) if fast else InferenceOptimiser(fast=False)
         criterion = (untargeted if target is None else targeted)(classes.to(x.device, copy=True))
         with freezer.freeze(scored.logits, x, passes) as frozen:
             yield ModelViews(Exact(scored.judge), frozen, Exact(scored.logits)), x, criterion

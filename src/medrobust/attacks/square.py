@@ -128,7 +128,14 @@ def _signs(like: Tensor) -> Tensor:
 
 
 def square(
-    model: nn.Module, x: Tensor, y: Tensor, threat: Threat, queries: int = 5000, *, target: Target = None, outputs: str = "auto"
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    queries: int = 5000,
+    *,
+    target: Target = None,
+    outputs: str = "auto",
 ) -> Tensor:
     """The Square attack (Andriushchenko et al., 2020, arXiv:1912.00049): random search, with no gradient.
 
@@ -147,4 +154,6 @@ def square(
     Raises:
         InputError: If the images, labels or settings cannot be used.
     """
-    return attack_images(Square(queries, patience=None), model, x, y, threat, target=target, outputs=outputs, fast=False)
+    return attack_images(
+        Square(queries, patience=None), model, x, y, threat, target=target, outputs=outputs, fast=False
+    )

@@ -46,7 +46,8 @@ def transfer(
     threat: ThreatModel,
     steps: int = 10,
     *,
-    target: Target = None, outputs: str = "auto",
+    target: Target = None,
+    outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """A transfer attack (Papernot et al., 2016, arXiv:1605.07277): PGD on a surrogate.

@@ -15,7 +15,7 @@ from medrobust.attacks.running import Target, prepared
 from medrobust.attacks.state import SearchResult
 from medrobust.engine import Frozen
 from medrobust.errors import require_positive
-from medrobust.memory import Backoff, fitting
+from medrobust.oom import Backoff, scaled_batch_size
 from medrobust.threats import Threat, per_image
 
 
@@ -79,7 +79,8 @@ def universal(
     steps: int = 50,
     *,
     batch_size: int = 64,
-    target: Target = None, outputs: str = "auto",
+    target: Target = None,
+    outputs: str = "auto",
     fast: bool = True,
 ) -> Tensor:
     """A universal adversarial perturbation (Moosavi-Dezfooli et al., 2017, arXiv:1610.08401).
@@ -108,6 +109,8 @@ def universal(
         criterion,
     ):
         threat.require_valid(x[:1])
-        delta = Backoff()(lambda: Universal(steps).fit(views.fast, x, criterion, threat, fitting(batch_size))).delta
+        delta = Backoff()(
+            lambda: Universal(steps).fit(views.fast, x, criterion, threat, scaled_batch_size(batch_size))
+        ).delta
     assert delta is not None
     return delta

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from medrobust.bounds.activations import dot
-from medrobust.threat import Threat
+from medrobust.bounds.graph.relaxations import dot
+from medrobust.threats import Threat
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Region:
         lower, upper = x - eps[:, None], x + eps[:, None]
         if clip:
             lower, upper = lower.clamp(min=0), upper.clamp(max=1)
-        return cls(lower, upper, x, None if threat.is_box else threat.with_eps(eps))
+        return cls(lower, upper, x, threat.with_eps(eps).within_box())
 
     def __len__(self) -> int:
         return len(self.lower)

@@ -11,16 +11,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from medrobust.bounds.activations import Rectifier
-from medrobust.bounds.affine import Linear
-from medrobust.bounds.boxes import Boxes, propagate
-from medrobust.bounds.dual import lagrangian
-from medrobust.bounds.graph import Graph, Node
-from medrobust.bounds.reading import UnboundableError
+from medrobust.bounds.graph.graph import Graph, Node
+from medrobust.bounds.graph.linear_ops import Linear
+from medrobust.bounds.graph.relaxations import ReLU
+from medrobust.bounds.graph.trace import UnboundableError
+from medrobust.bounds.ibp import IntermediateBounds, interval_bound_propagation
+from medrobust.bounds.lagrangian import lagrangian
 from medrobust.bounds.region import Region
 from medrobust.errors import InputError
-from medrobust.memory import fitting
-from medrobust.threat import Threat
+from medrobust.oom import scaled_batch_size
+from medrobust.threats import Threat
 
 # Units alive at once. On the CPU, chunks that fit the cache are also the fastest.
 _CHUNK = {"cpu": 2**19, "cuda": 2**26}
@@ -37,7 +37,7 @@ class Corners:
     """A ReLU network, cut after its first layers. Up to there each corner is the clean value plus one column."""
 
     def __init__(self, graph: Graph) -> None:
-        if not all(isinstance(op, Rectifier) for op in graph.activations.values()):
+        if not all(isinstance(op, ReLU) for op in graph.activations.values()):
             raise UnboundableError("RUB bounds only networks whose activations are ReLUs or leaky ReLUs.")
         cut = max(n for n in range(min(graph.activations, default=graph.output)) if _is_cut(graph, n))
         self._front = replace(graph, nodes=graph.nodes[: cut + 1])
@@ -78,7 +78,7 @@ class Corners:
         return least, corners
 
     def _chunks(self, count: int, device: torch.device) -> Iterator[tuple[Tensor, list[slice]]]:
-        points = max(2, fitting(_CHUNK[device.type] // self._units))
+        points = max(2, scaled_batch_size(_CHUNK[device.type] // self._units))
         for inputs in torch.arange(self._inputs, device=device).split(points // 2):
             images = max(1, points // (2 * len(inputs)))
             yield inputs, [slice(first, first + images) for first in range(0, count, images)]
@@ -97,12 +97,12 @@ class Corners:
         error = torch.zeros_like(radius)
         if self._graph.is_sound:
             # The clean value, the column and their sum each err by less than the noise of a box around the ball.
-            around = propagate(self._front, Region.box(x - radius, x + radius))
+            around = interval_bound_propagation(self._front, Region.box(x - radius, x + radius))
             error = 3 * around.noise[-1] + self._graph.roundoff * around.magnitude(self._cut)
         slopes = [
             torch.where(values[self._graph.nodes[number].inputs[0]] > 0, x.new_ones(()), op.leak)
             for number, op in self._graph.activations.items()
-            if isinstance(op, Rectifier)
+            if isinstance(op, ReLU)
         ]
         return [radius, values[self._cut], error, *slopes]
 
@@ -114,14 +114,14 @@ class Corners:
         ends = (points - error, points + error) if back.is_sound else (points, points)
         lines = dict(zip(back.activations, slopes, strict=True))
 
-        def follow_clean_lines(boxes: Boxes, node: int) -> None:
+        def follow_clean_lines(boxes: IntermediateBounds, node: int) -> None:
             if node in lines:
                 lower = (boxes.lower[back.nodes[node].inputs[0]].unflatten(0, count) * lines[node]).flatten(0, 1)
                 boxes.lower[node] = lower.sub(lower.abs(), alpha=back.roundoff) if back.is_sound else lower
 
         region = Region(ends[0].flatten(0, 1), ends[1].flatten(0, 1), points.flatten(0, 1))
         each = rows[:, None].expand(*count, -1, -1).flatten(0, 1)
-        return lagrangian(back, propagate(back, region, follow_clean_lines), each, {}).view(*count, -1)
+        return lagrangian(back, interval_bound_propagation(back, region, follow_clean_lines), each, {}).view(*count, -1)
 
 
 def _is_cut(graph: Graph, number: int) -> bool:

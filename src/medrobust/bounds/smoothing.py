@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from medrobust.devices import seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError, require_positive
-from medrobust.memory import Backoff, fitting
 from medrobust.models.checks import require_images
 from medrobust.models.margin import class_scores
 from medrobust.models.outputs import read_decisions
+from medrobust.oom import Backoff, scaled_batch_size
 
 ABSTAIN = -1
 _BATCH_PIXELS = {"cpu": 2**20, "cuda": 2**24}
@@ -66,7 +66,7 @@ def smooth(
     exact = Exact(read_decisions(model, x, outputs).judge)
 
     def votes(image: Tensor, count: int) -> Tensor:
-        batch, tallies = fitting(_BATCH_PIXELS[x.device.type] // image.numel()), []
+        batch, tallies = scaled_batch_size(_BATCH_PIXELS[x.device.type] // image.numel()), []
         for start in range(0, count, batch):
             noise = torch.randn(min(batch, count - start), *image.shape, dtype=x.dtype, device=x.device)
             scores = class_scores(exact(noise.mul_(sigma).add_(image)))

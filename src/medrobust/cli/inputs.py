@@ -28,7 +28,7 @@ def dataset_for(given: dict[str, Any], model: Any = None, **overrides: Any) -> "
 
 def training_arguments(given: dict[str, Any], start: Any = None) -> dict[str, Any]:
     """`data`, `threat` and the keywords that `train` and `study` share."""
-    from medrobust.threat import parse_eps
+    from medrobust.threats import parse_eps
     from medrobust.training.recipe import THESIS_EPS, THESIS_SIZE
 
     thesis = given["preset"] == "thesis"
@@ -50,7 +50,7 @@ def refuse_unused(given: dict[str, Any], names: Iterable[str], purpose: str) -> 
 
 def models_from(paths: list[Path], given: dict[str, Any], size: int | None) -> list["nn.Module"]:
     """The options about weights and preprocessing apply to the models that do not hold their own."""
-    from medrobust.models.file import is_model_file
+    from medrobust.models.storage.file import is_model_file
 
     foreign = [path for path in paths if not is_model_file(path)]
     count = sum(path.suffix.lower() != ".onnx" for path in foreign)

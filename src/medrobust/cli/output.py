@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 def console() -> "Console":
     from rich.console import Console
 
-    from medrobust import ranks
+    from medrobust import parallel
 
-    return Console(highlight=False, markup=False, emoji=False, quiet=ranks.number() > 0)
+    return Console(highlight=False, markup=False, emoji=False, quiet=parallel.rank() > 0)
 
 
 def show_model(out: Path) -> None:
@@ -36,7 +36,7 @@ def show_table(caption: str, cells: list[list[str]]) -> None:
 
 
 def conclude(result: "mr.Result", out: Path) -> None:
-    from medrobust import ranks
+    from medrobust import parallel
     from medrobust.report import clinical, smoothing
     from medrobust.report.narrative import Narrative
 
@@ -58,5 +58,5 @@ def conclude(result: "mr.Result", out: Path) -> None:
     for met, line in clinical.requirement_lines(summary):
         console().print(line, style="bold green" if met else "bold red")
     console().print(f"Report: {out / 'report.html'}", soft_wrap=True)
-    if not result.passed and ranks.number() == 0:  # torchrun would stop the first process before it has printed
+    if not result.passed and parallel.rank() == 0:  # torchrun would stop the first process before it has printed
         raise typer.Exit(1)

@@ -15,5 +15,5 @@ def verify(
     device: options.Device = "auto",
 ) -> None:
     """Decide a property of a network. Prints sat and a counterexample, unsat, timeout or unknown."""
-    deadline, decide = Deadline(timeout), mr.verify  # the clock starts before PyTorch is imported
-    print(decide(network, specification, timeout=deadline.left, device=device))
+    deadline, branch_and_bound = Deadline(timeout), mr.verify  # the clock starts before PyTorch is imported
+    print(branch_and_bound(network, specification, timeout=deadline.left, device=device))

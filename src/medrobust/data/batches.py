@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medrobust.data.dataset import Dataset
-from medrobust.ranks import own_rows
+from medrobust.parallel import own_rows
 
 Augmentation = Callable[[Tensor, Tensor], Tensor]
 """(images, a few uniform random numbers for each, on the CPU) -> images."""

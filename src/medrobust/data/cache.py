@@ -11,12 +11,12 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from torch import Tensor
 
-from medrobust.data.copies import THUMBNAIL, copy_numbers
-from medrobust.data.decode import quiet_decoders, to_unit
+from medrobust.data.dedup import THUMBNAIL, copy_numbers
 from medrobust.data.digests import digest
-from medrobust.data.preparing import Preparation, Prepared, prepare_all
-from medrobust.data.source import Source
-from medrobust.files import read_json, replacing, write_json
+from medrobust.data.images.decode import quiet_decoders, to_unit
+from medrobust.data.images.preparing import Preparation, Prepared, prepare_all
+from medrobust.data.sources.base import Source
+from medrobust.files import atomic_write, read_json, write_json
 from medrobust.progress import Progress
 
 _VERSION = 3  # of the decoding and of the layout; raise it when either changes
@@ -101,9 +101,9 @@ def _can_now_be_read(source: Source, store: Store, preparation: Preparation) -> 
 def _build(stem: Path, source: Source, preparation: Preparation, progress: Progress) -> None:
     index, patients, problems = np.zeros(len(source.rows), _INDEX), [""] * len(source.rows), []
     with (
-        replacing(stem.with_suffix(".npy")) as index_path,  # put in place last: it marks the cache as whole
-        replacing(stem.with_suffix(".pixels")) as pixels_path,
-        replacing(stem.with_suffix(".thumbnails")) as thumbnails_path,
+        atomic_write(stem.with_suffix(".npy")) as index_path,  # put in place last: it marks the cache as whole
+        atomic_write(stem.with_suffix(".pixels")) as pixels_path,
+        atomic_write(stem.with_suffix(".thumbnails")) as thumbnails_path,
         pixels_path.open("wb") as pixels,
         thumbnails_path.open("wb") as thumbnails,
         progress.task("Decoding images", len(index)) as task,

@@ -14,7 +14,7 @@ from torch import Tensor
 from medrobust.data.cache import Store
 from medrobust.data.digests import digest
 from medrobust.data.options import Window
-from medrobust.data.source import Source
+from medrobust.data.sources.base import Source
 from medrobust.errors import InputError
 
 CPU = torch.device("cpu")

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 from torch import Tensor
 
-from medrobust.data.decode import Picture
+from medrobust.data.images.decode import Picture
 
 
 def digest(content: bytes) -> str:

@@ -5,7 +5,7 @@ import unicodedata
 
 import pandas as pd
 
-from medrobust.data.labels import whole_number
+from medrobust.data.tables.labels import whole_number
 
 SEPARATOR = "\n"
 """Between the identifiers in a row's `aliases`. No normalised identifier holds it."""

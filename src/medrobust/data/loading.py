@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from medrobust.data import medmnist
 from medrobust.data.cache import Store, open_store
 from medrobust.data.classes import find_positive, ordered
 from medrobust.data.dataset import Dataset
-from medrobust.data.folders import read_folders
 from medrobust.data.identifiers import keys, one_spelling
+from medrobust.data.images.preparing import Preparation
 from medrobust.data.leaks import marked_as_trained, remove_leaks, units
-from medrobust.data.npz import read_npz
 from medrobust.data.options import SourceOptions, Window
-from medrobust.data.preparing import Preparation
-from medrobust.data.source import Source
-from medrobust.data.table import read_table
-from medrobust.data.thesis_sets import read_thesis_set
+from medrobust.data.sources import medmnist
+from medrobust.data.sources.base import Source
+from medrobust.data.sources.folders import read_folders
+from medrobust.data.sources.npz import read_npz
+from medrobust.data.sources.thesis_sets import read_thesis_set
+from medrobust.data.tables.table import read_table
 from medrobust.errors import InputError, listing
 from medrobust.progress import Progress
 

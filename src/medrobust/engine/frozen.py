@@ -74,7 +74,7 @@ class Screened:
         return scores
 
 
-class Freezer:
+class InferenceOptimiser:
     """Makes fast frozen views of one model, and keeps its graphs from one set of weights to the next.
 
     `planned_passes` counts the forward and backward passes over a batch that are to come. Without a plan,

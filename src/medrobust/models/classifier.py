@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from medrobust.data.options import Window
 from medrobust.errors import InputError
 from medrobust.models.architectures import Shape, build
-from medrobust.models.file import ModelFile, read_model_file, write_model_file
 from medrobust.models.grey import three_channels
-from medrobust.models.record import Record
+from medrobust.models.storage.file import ModelFile, read_model_file, write_model_file
+from medrobust.models.storage.record import Record
 
 
 class Classifier(nn.Module):

@@ -37,7 +37,7 @@ def leads(output: Tensor, y: Tensor) -> Tensor:
     return scores.gather(1, y[:, None]) - scores.gather(1, rivals_of(y, scores.shape[1]))
 
 
-def lead_rows(y: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
+def margin_spec(y: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
     """(N, K − 1, K): each lead as coefficients on the scores."""
     identity = torch.eye(classes, dtype=dtype, device=y.device)
     return identity[y][:, None] - identity[rivals_of(y, classes)]

@@ -22,7 +22,7 @@ _SLACK = 1e-3  # rounding can take a rescaled probability just outside [0, 1]
 
 
 @dataclass(frozen=True)
-class Scored:
+class OutputAdapter:
     """A model, with how to read its output."""
 
     model: nn.Module
@@ -64,14 +64,14 @@ class Scored:
         is_one_log = self.squash is None and self.label is not None  # it depends on all the logits
         return self.judge if self.ending is None or is_one_log else _Scores(self, self.ending)
 
-    def deciding_at(self, positive: int, odds: float) -> "Scored":
+    def deciding_at(self, positive: int, odds: float) -> "OutputAdapter":
         """At a threshold on the log odds of one class. More than two classes become that one, last, and the rest."""
         own = self.model.threshold if isinstance(self.model, Classifier) else 0.5  # already in its scores
         return replace(self, positive=positive, shift=odds - math.log(own / (1 - own)))
 
 
 class _Scores(nn.Module):
-    def __init__(self, scored: Scored, ending: Ending | None) -> None:
+    def __init__(self, scored: OutputAdapter, ending: Ending | None) -> None:
         super().__init__()
         self.model, self._scored, self._ending = scored.model, scored, ending
         self.attachments = getattr(scored.model, "attachments", {}) if scored.width == scored.classes else {}
@@ -99,7 +99,7 @@ class _Scores(nn.Module):
         return _unsquashed(_numbers(returned, count), self._scored.squash)
 
 
-def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: bool = False) -> Scored:
+def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: bool = False) -> OutputAdapter:
     """Works out whether the model returns logits or probabilities. `strict` refuses outputs that could be either."""
     require_choice("kind of output", kind, KINDS)
     with evaluating(model), full_precision(x.device), torch.no_grad(), seeded(0, x.device):
@@ -110,10 +110,10 @@ def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: boo
             raise InputError(f"The model returns {len(output)} rows for {len(x)} images.")
         width, ending = output.shape[1], follower.ending(_unwrapped(returned))
         if ending and kind != ("logits" if ending.squash else "probabilities"):
-            return Scored(model, width, ending.squash, ending, is_plain=False)
+            return OutputAdapter(model, width, ending.squash, ending, is_plain=False)
 
         is_plain = isinstance(returned, Tensor) and returned.dim() <= 2 and model(x[:1].clone()).shape[:1] == (1,)
-        scored = Scored(model, width, is_plain=is_plain)
+        scored = OutputAdapter(model, width, is_plain=is_plain)
         if kind == "logits" or (kind == "auto" and isinstance(model, Classifier)):
             return scored
         output = output.cpu()
@@ -130,7 +130,7 @@ def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: boo
     return scored
 
 
-def read_decisions(model: nn.Module, x: Tensor, kind: str) -> Scored:
+def read_decisions(model: nn.Module, x: Tensor, kind: str) -> OutputAdapter:
     """For a caller with no threshold. It asks only where the answer changes the decision: about a single output."""
     scored = read_outputs(model, x[:: -(-len(x) // _SAMPLE)], kind)
     if scored.width == 1 and scored.doubtful:

@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from medrobust.data.decode import quiet_decoders, to_unit
-from medrobust.data.preparing import Preparation, prepare_all
+from medrobust.data.images.decode import quiet_decoders, to_unit
+from medrobust.data.images.preparing import Preparation, prepare_all
 from medrobust.devices import full_precision
 from medrobust.errors import InputError, listing
 from medrobust.models.classifier import Classifier

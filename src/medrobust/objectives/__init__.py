@@ -3,16 +3,16 @@
 from medrobust.objectives.adversarial import FGSM, PGD
 from medrobust.objectives.arub import ARUB, ARUBMultiLabel, ARUBSquaredError
 from medrobust.objectives.base import Objective
+from medrobust.objectives.certified.ibp import IBP, MTLIBP
+from medrobust.objectives.certified.pvt import PVT, DirectPVT, VerifierAlone
+from medrobust.objectives.certified.rub import RUB, RUBHead
+from medrobust.objectives.certified.smooth import Smooth
+from medrobust.objectives.certified.wong_kolter import WongKolter
 from medrobust.objectives.distill import Distill
 from medrobust.objectives.divergence import MART, TRADES
-from medrobust.objectives.interval import IBP, MTLIBP
 from medrobust.objectives.nominal import Nominal
-from medrobust.objectives.pvt import PVT, DirectPVT, VerifierAlone
-from medrobust.objectives.rub import RUB, RUBHead
-from medrobust.objectives.smooth import Smooth
 from medrobust.objectives.steady import Steady
 from medrobust.objectives.varied import Fast, MPAdvT
-from medrobust.objectives.wong_kolter import WongKolter
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "steady": Steady,

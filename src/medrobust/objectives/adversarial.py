@@ -2,11 +2,11 @@
 
 from torch import Tensor, nn
 
-from medrobust.attacks import Descent
-from medrobust.attacks.goals import Goal, mistake
-from medrobust.engine import Freezer, Frozen
+from medrobust.attacks.criteria import Criterion, untargeted
+from medrobust.attacks.pgd import PGD as PGDAttack
+from medrobust.engine import Frozen, InferenceOptimiser
 from medrobust.objectives.base import Objective, unwrapped
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 
 
 class PGD(Objective):
@@ -17,13 +17,13 @@ class PGD(Objective):
         threat: Threat,
         steps: int = 10,
         *,
-        stride: float | None = None,
+        rel_step_size: float | None = None,
         random_start: bool = False,
         fast: bool = True,
     ) -> None:
         super().__init__(threat, fast=fast)
-        self.attack = Descent(steps, stride, random_start)
-        self._freezer = Freezer(fast=fast)
+        self.attack = PGDAttack(steps, rel_step_size, random_start)
+        self._freezer = InferenceOptimiser(fast=fast)
 
     @property
     def passes(self) -> float:
@@ -36,10 +36,10 @@ class PGD(Objective):
     def perturb(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         return self.attacked(self.attack, model, x, y, self.threat)
 
-    def goal(self, frozen: Frozen, x: Tensor, y: Tensor) -> Goal:
-        return mistake(y)
+    def goal(self, frozen: Frozen, x: Tensor, y: Tensor) -> Criterion:
+        return untargeted(y)
 
-    def attacked(self, attack: Descent, model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    def attacked(self, attack: PGDAttack, model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         with self._freezer.freeze(unwrapped(model), x, attack.passes) as frozen:
             return attack.perturb(frozen, x.detach(), self.goal(frozen, x, y), threat)
 

@@ -13,7 +13,7 @@ from medrobust.engine import Network, Traits, twice_differentiable
 from medrobust.errors import InputError, require_positive
 from medrobust.models.margin import cross_entropy, leads
 from medrobust.objectives.base import Objective
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 
 
 class _Linearised(Objective):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from medrobust.engine import FastLoss, Network, Traits
 from medrobust.errors import InputError
 from medrobust.models.margin import class_scores
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 
 
-class Pace(NamedTuple):
+class TrainingDefaults(NamedTuple):
     """How a method trains, unless the user says."""
 
     least_steps: int = 300
@@ -31,7 +31,7 @@ class Pace(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tempered:
+class GeneralizedCrossEntropy:
     """Each image's loss L becomes `(1 − exp(−qL))/q`, so that hopeless images count for less. At q = 0 it stays L."""
 
     q: float
@@ -61,7 +61,7 @@ class Objective(nn.Module):
     """The network that suits the method, if ordinary ones do not."""
     architecture_for_many: ClassVar[str | None] = None
     """A larger one, for 10,000 training images or more."""
-    pace: ClassVar[Pace] = Pace()
+    pace: ClassVar[TrainingDefaults] = TrainingDefaults()
     options: ClassVar[tuple[str, ...]] = ()
     """The user's choices that it takes."""
     largest_size: ClassVar[int | None] = None

@@ -11,7 +11,7 @@ from medrobust.errors import require_positive
 from medrobust.models.heads import find_head
 from medrobust.models.margin import class_scores
 from medrobust.objectives.base import Objective, as_argument, unwrapped
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 
 
 class Distill(Objective):

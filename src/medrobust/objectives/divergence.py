@@ -3,12 +3,12 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from medrobust.attacks.goals import Goal, divergence
+from medrobust.attacks.criteria import Criterion, divergence
 from medrobust.engine import Frozen, Network, Traits
 from medrobust.models.margin import class_scores, kl_divergence, log_odds, nearest_rivals
 from medrobust.objectives.adversarial import PGD
 from medrobust.objectives.base import as_argument
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 
 
 class _Paired(PGD):
@@ -17,7 +17,7 @@ class _Paired(PGD):
     traits = Traits(6)
 
     def __init__(self, threat: Threat, beta: float = 6.0, steps: int = 10, *, fast: bool = True) -> None:
-        super().__init__(threat, steps, stride=min(1, 2.5 / steps), random_start=True, fast=fast)
+        super().__init__(threat, steps, rel_step_size=min(1, 2.5 / steps), random_start=True, fast=fast)
         self.beta = beta
 
     def arguments(self, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
@@ -27,7 +27,7 @@ class _Paired(PGD):
 class TRADES(_Paired):
     """`CE(x) + β·KL(p(x) ‖ p(x'))`, with x' maximising the divergence."""
 
-    def goal(self, frozen: Frozen, x: Tensor, y: Tensor) -> Goal:
+    def goal(self, frozen: Frozen, x: Tensor, y: Tensor) -> Criterion:
         return divergence(frozen(x))
 
     def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Ordinary training, as the baseline."""
 
 from medrobust.objectives.base import Objective
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 
 
 class Nominal(Objective):

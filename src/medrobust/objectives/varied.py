@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from medrobust.attacks import Descent
+from medrobust.attacks.pgd import PGD as PGDAttack
 from medrobust.engine import Exact
 from medrobust.models.margin import margin
 from medrobust.objectives.adversarial import PGD
 from medrobust.objectives.base import unwrapped
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 
-_SEVERAL = Descent(5, random_start=True)
+_SEVERAL = PGDAttack(5, random_start=True)
 _STEPS_BETWEEN_CHECKS = 20
 _WIDEST_GAP = 0.1
 
@@ -29,7 +29,7 @@ class MPAdvT(PGD):
         if is_clean < 0.5:
             return x
         threat = self.threat.with_eps(self.threat.eps * (0.25 + 0.75 * share))
-        return self.attacked(Descent(1 + int(5 * steps)), model, x, y, threat)
+        return self.attacked(PGDAttack(1 + int(5 * steps)), model, x, y, threat)
 
 
 class Fast(PGD):
@@ -40,7 +40,7 @@ class Fast(PGD):
     """
 
     def __init__(self, threat: Threat, *, fast: bool = True) -> None:
-        super().__init__(threat, 1, stride=1.25, random_start=True, fast=fast)
+        super().__init__(threat, 1, rel_step_size=1.25, random_start=True, fast=fast)
         self._steps, self.is_overfitting = 0, False
 
     def perturb(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pandas as pd
 
-from medrobust.evaluation import grey_levels
+from medrobust.auditing.stages import grey_levels
 from medrobust.report.summary import METRIC_NAMES, Summary, Table
 
 _TESTED_ENDS = {"ci_low": "at least", "ci_high": "at most"}

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from medrobust.data.dataset import Dataset
-from medrobust.files import replacing, require_own
+from medrobust.files import atomic_write, require_own
 
 _TILE, _GAP, _CAPTION, _COLUMNS, _MOST_CLASSES = 128, 4, 24, 8, 40
 _WIDTH = _GAP + _COLUMNS * (_TILE + _GAP)
@@ -33,7 +33,7 @@ def write_contact_sheet(data: Dataset, path: Path) -> None:
             line, column = divmod(place, _COLUMNS)
             corner = _GAP + column * (_TILE + _GAP), number * band + _CAPTION + line * (_TILE + _GAP)
             sheet.paste(tile.resize((_TILE, _TILE), resampling), corner)
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         sheet.save(scratch, "PNG")
 
 

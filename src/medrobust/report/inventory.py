@@ -3,7 +3,7 @@
 from typing import Any
 
 from medrobust.data.dataset import Dataset
-from medrobust.data.source import some
+from medrobust.data.sources.base import some
 
 
 def columns_taken(data: Dataset) -> str:

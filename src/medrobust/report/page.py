@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from medrobust.evaluation.findings import Example
-from medrobust.evaluation.results import Results
+from medrobust.auditing.state import Example
+from medrobust.auditing.tables.results import Results
 from medrobust.progress import duration
 from medrobust.report import clinical, figures, smoothing
 from medrobust.report.narrative import Narrative

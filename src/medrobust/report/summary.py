@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from medrobust.evaluation.intervals import Estimate
-from medrobust.evaluation.results import Results
-from medrobust.threat import Threat
+from medrobust.auditing.tables.results import Results
+from medrobust.metrics.confidence_intervals import Estimate
+from medrobust.threats import Threat
 
 METRIC_NAMES = {
     "balanced_accuracy": "Balanced accuracy",

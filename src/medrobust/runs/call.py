@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from medrobust.data.dataset import Dataset
 from medrobust.data.digests import digest
-from medrobust.models.file import weights_digest
-from medrobust.models.identity import model_digest
 from medrobust.models.preprocessing import Preprocessed
-from medrobust.threat import Threat
+from medrobust.models.storage.file import weights_digest
+from medrobust.models.storage.identity import model_digest
+from medrobust.threats import Threat
 
 OPENED: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 """What `load_model` was given, for each model that it has returned."""

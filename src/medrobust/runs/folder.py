@@ -11,20 +11,20 @@ from typing import Any
 import pandas as pd
 from PIL import Image
 
+from medrobust.auditing.tables.provenance import FORMAT_VERSION
+from medrobust.auditing.tables.results import TABLES, Results
 from medrobust.errors import InputError
-from medrobust.evaluation.provenance import FORMAT_VERSION
-from medrobust.evaluation.results import TABLES, Results
 from medrobust.files import (
+    atomic_write,
     locked,
     read_json,
     remove_scratch,
-    replacing,
     require_folder,
     require_own,
     write_json,
     write_text,
 )
-from medrobust.ranks import on_first
+from medrobust.parallel import rank_zero_only
 from medrobust.report.tables import csv_text
 from medrobust.runs.call import differences
 
@@ -65,7 +65,7 @@ def read_run(path: Path) -> dict[str, Any]:
     return run
 
 
-@on_first
+@rank_zero_only
 def require_own_results(folder: Path) -> None:
     """Refuse a folder in which something that medrobust did not write has the name of a result."""
     for name in (_IMAGES, "earlier", "progress"):
@@ -87,7 +87,7 @@ def _has_own_header(path: Path) -> bool:
         return file.read(len(header)) == header
 
 
-@on_first
+@rank_zero_only
 def _require_same_call(folder: Path, call: dict[str, Any]) -> None:
     if (folder / _RUN).exists() and (changes := differences(read_run(folder / _RUN).get("call"), call)):
         raise InputError(
@@ -96,7 +96,7 @@ def _require_same_call(folder: Path, call: dict[str, Any]) -> None:
         )
 
 
-@on_first
+@rank_zero_only
 def save_results(results: Results, folder: Path) -> Path:
     """Any other results there are moved to earlier/N. run.json is written last, and marks the set as whole."""
     tables = {name: getattr(results, name) for name in TABLES}
@@ -120,7 +120,7 @@ def save_results(results: Results, folder: Path) -> Path:
             for name, text in (texts | {_REPORT: page}).items():
                 write_text(folder / name, text)
             for name, pixels in pictures.items():
-                with replacing(folder / name) as scratch:
+                with atomic_write(folder / name) as scratch:
                     Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).save(scratch, "PNG")
             write_json(folder / _RUN, results.run)
     return folder / _REPORT

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from medrobust import ranks
+from medrobust import parallel
 from medrobust.devices import choose_device, describe_device
 from medrobust.errors import InputError
 from medrobust.files import remove_scratch, scratch_path
@@ -30,7 +30,7 @@ def run_on_ray(
     study: Study, entries: Sequence[Entry], address: bool | str, device: str | torch.device | None, progress: Progress
 ) -> tuple[list[Outcome], str]:
     """The outcomes, in order, and the workers' hardware. A lost worker's task goes on from its last checkpoint."""
-    if ranks.count() > 1:
+    if parallel.world_size() > 1:
         raise InputError("A study runs under torchrun or with --ray, not both.")
     outcomes: dict[int, Outcome] = {}
     hardware, weights = set(), [sum(costs(entry, study.settings)) for entry in entries]

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from medrobust.auditing.config import AuditConfig
 from medrobust.data.dataset import Dataset
 from medrobust.errors import InputError, require_positive
-from medrobust.evaluation.settings import AuditSettings
 from medrobust.files import require_folder
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 from medrobust.training.folder import RunFolder
 from medrobust.training.job import Job
 from medrobust.training.recipe import Choices
@@ -40,7 +40,7 @@ class Study:
     repeats: int
     preset: str
     resplit: bool
-    settings: AuditSettings
+    settings: AuditConfig
     out: Path | None
 
     def entries(self) -> list[Entry]:

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
-from medrobust import ranks
+from medrobust import parallel
+from medrobust.auditing.config import AuditConfig
+from medrobust.auditing.inputs.audited_model import AuditedModel
+from medrobust.auditing.inputs.selection import Selection, select_cases
+from medrobust.auditing.pipeline import audit_model
+from medrobust.auditing.stages.certify import SoundnessError
+from medrobust.auditing.tables.comparisons import Scorecard, compare_repeats, scorecard
+from medrobust.auditing.tables.results import Results, combine, tabulate
 from medrobust.errors import InputError
-from medrobust.evaluation.audit import audit_model
-from medrobust.evaluation.comparing import Scorecard, compare_repeats, scorecard
-from medrobust.evaluation.proving import SoundnessError
-from medrobust.evaluation.results import Results, combine, tabulate
-from medrobust.evaluation.selecting import Selection, select_cases
-from medrobust.evaluation.settings import AuditSettings
-from medrobust.evaluation.subject import Subject
 from medrobust.files import locked
-from medrobust.models.file import weights_digest
+from medrobust.models.storage.file import weights_digest
 from medrobust.progress import Progress, Task
 from medrobust.studies.plan import Entry
 
@@ -46,7 +46,7 @@ Portion = Callable[[int], AbstractContextManager[None]]
 
 
 def run_study(
-    entries: Sequence[Entry], settings: AuditSettings, device: torch.device, progress: Progress
+    entries: Sequence[Entry], settings: AuditConfig, device: torch.device, progress: Progress
 ) -> list[Outcome]:
     outcomes: list[Outcome] = []
     with progress.task("Study", sum(sum(costs(entry, settings)) for entry in entries)) as whole:
@@ -62,7 +62,7 @@ def run_study(
 
 def run_entry(
     entry: Entry,
-    settings: AuditSettings,
+    settings: AuditConfig,
     device: torch.device,
     progress: Progress,
     portion: Portion = lambda _: nullcontext(),
@@ -75,7 +75,7 @@ def run_entry(
     except InputError as error:
         return Failure(entry.name, entry.repeat, str(error).removeprefix(f"{entry.title}: "))
     except Exception as error:
-        if ranks.count() > 1:
+        if parallel.world_size() > 1:
             raise  # the other processes do not know of it, and would wait for ever
         log.info("%s failed", entry.title, exc_info=True)
         return Failure(entry.name, entry.repeat, f"{type(error).__name__}: {error}")
@@ -102,7 +102,7 @@ def collect(outcomes: Sequence[Outcome]) -> tuple[Results, list[dict[str, Any]]]
     return results, [failure._asdict() for failure in failures]
 
 
-def costs(entry: Entry, settings: AuditSettings) -> tuple[float, float]:
+def costs(entry: Entry, settings: AuditConfig) -> tuple[float, float]:
     """Of training and of the audit, in forward passes over one image. They weigh the time estimate."""
     job = entry.job
     attacks = sum(map(settings.passes, settings.attacks))
@@ -112,7 +112,7 @@ def costs(entry: Entry, settings: AuditSettings) -> tuple[float, float]:
 
 
 def _train_and_audit(
-    entry: Entry, settings: AuditSettings, device: torch.device, progress: Progress, portion: Portion
+    entry: Entry, settings: AuditConfig, device: torch.device, progress: Progress, portion: Portion
 ) -> Audited:
     name, repeat, title, job, folder = entry
     with portion(0):
@@ -120,7 +120,7 @@ def _train_and_audit(
     cases = select_cases(trained.model, job.splits.for_audit, Selection(), progress)
     settings = replace(settings, seed=job.seed, smooth=job.objective().noise)
     with portion(1):
-        findings = audit_model(Subject.of(trained.model, cases, device), settings, progress, title, out=folder)
+        findings = audit_model(AuditedModel.of(trained.model, cases, device), settings, progress, title, out=folder)
     facts = {
         "weights_digest": weights_digest(trained.model.state_dict()),
         "training": job.settings,

@@ -11,9 +11,9 @@ from torch import Tensor
 from medrobust.errors import InputError
 from medrobust.files import is_own, read_json, read_state, remove_scratch, require_own, write_json, write_state
 from medrobust.models.classifier import Classifier, load_classifier
-from medrobust.models.file import read_model_file
-from medrobust.models.record import record_path
-from medrobust.ranks import on_first
+from medrobust.models.storage.file import read_model_file
+from medrobust.models.storage.record import record_path
+from medrobust.parallel import rank_zero_only
 
 FORMAT_VERSION = 1
 
@@ -37,7 +37,7 @@ class RunFolder:
     def __exit__(self, *error: object) -> None:
         self._writer.shutdown()
 
-    @on_first
+    @rank_zero_only
     def _require_same_settings(self) -> None:
         require_own(self._log_path, _is_log)
         log = read_json(self._log_path) if self._log_path.exists() else {}
@@ -62,7 +62,7 @@ class RunFolder:
             raise InputError(f"{self.path} holds a run with other settings ({changes}). Choose another folder.")
         self._log = log
 
-    @on_first
+    @rank_zero_only
     def finished(self) -> tuple[Classifier, dict[str, Any]] | None:
         if not self._model_path.exists() or "outcome" not in self._log:
             return None
@@ -70,7 +70,7 @@ class RunFolder:
             self._checkpoint_path.unlink()
         return load_classifier(self._model_path), self._log["outcome"]
 
-    @on_first
+    @rank_zero_only
     def resume(self) -> dict[str, Any] | None:
         """The last checkpoint, if there is one. From here on the folder belongs to these settings."""
         models = [self._model_path, self._last_good_path]
@@ -79,18 +79,18 @@ class RunFolder:
         write_json(self._log_path, self._log)
         return read_state(self._checkpoint_path) if self._checkpoint_path.exists() else None
 
-    @on_first
+    @rank_zero_only
     def checkpoint(self, state: dict[str, Any]) -> None:
         """Written while the next epoch runs, so `state` must be a `snapshot`."""
         self._wait()
         self._writing = self._writer.submit(write_state, self._checkpoint_path, state)
 
-    @on_first
+    @rank_zero_only
     def keep_last_good(self, model: Classifier) -> Path:
         model.save(self._last_good_path)
         return self._last_good_path
 
-    @on_first
+    @rank_zero_only
     def finish(self, model: Classifier, outcome: dict[str, Any]) -> None:
         self._wait()
         # The outcome first, so that a model without one is never this run's.

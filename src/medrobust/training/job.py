@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from medrobust import ranks
+from medrobust import parallel
 from medrobust.bounds import UnboundableError
 from medrobust.data.classes import require_positive_class
 from medrobust.data.dataset import Dataset
@@ -19,13 +19,13 @@ from medrobust.engine import Exact
 from medrobust.errors import InputError
 from medrobust.files import locked
 from medrobust.models.classifier import Classifier, from_file
-from medrobust.models.file import weights_digest
-from medrobust.models.fingerprint import UnknownModelError, fingerprint
-from medrobust.models.record import Record
+from medrobust.models.storage.file import weights_digest
+from medrobust.models.storage.fingerprint import UnknownModelError, fingerprint
+from medrobust.models.storage.record import Record
 from medrobust.objectives import OBJECTIVES, Nominal, Objective
-from medrobust.objectives.bounded import Bounded
+from medrobust.objectives.certified.base import CertifiedLoss
 from medrobust.progress import Progress
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 from medrobust.training.folder import RunFolder
 from medrobust.training.loop import DivergedError, Trainer
 from medrobust.training.methods import resolve_method
@@ -88,7 +88,7 @@ class Job:
 
     def rehearse(self) -> None:
         """Refuse a network that the method cannot train, before any download or training."""
-        if isinstance(objective := self.objective(), Bounded):
+        if isinstance(objective := self.objective(), CertifiedLoss):
             with seeded(self.seed, torch.device("cpu")):
                 model = self.start if isinstance(self.start, Classifier) else self._new_model(pretrained=False)
                 try:
@@ -145,7 +145,7 @@ class Job:
         """
         if out and isinstance(self.start, Classifier):
             _require_file_holds(self.start)
-        ranks.require_same("data or settings", self.settings)
+        parallel.require_same("data or settings", self.settings)
         with locked(out), RunFolder(out, self.settings, call) if out else nullcontext() as folder:
             if finished := folder and folder.finished():
                 progress.say(f"{title}: already trained")

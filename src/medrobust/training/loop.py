@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
-from medrobust import ranks
+from medrobust import parallel
 from medrobust.data.batches import AUGMENTATIONS, training_batches
 from medrobust.data.dataset import Dataset
 from medrobust.data.splits import Splits
@@ -48,8 +48,10 @@ class Trainer:
             else torch.optim.AdamW(self._parameters, recipe.learning_rate, fused=fast or None)
         )
         objective.prepare(recipe.steps)
-        if recipe.batch_size < 2 * ranks.count():
-            raise InputError(f"{ranks.count()} processes need a --batch-size of at least {2 * ranks.count()}.")
+        if recipe.batch_size < 2 * parallel.world_size():
+            raise InputError(
+                f"{parallel.world_size()} processes need a --batch-size of at least {2 * parallel.world_size()}."
+            )
 
     def step(self, number: int, x: Tensor, y: Tensor) -> Tensor:
         self.objective.threat = self._threat.with_eps(self._threat.eps * self.recipe.eps_share_at(number))
@@ -58,7 +60,7 @@ class Trainer:
         loss.backward()
         loss = loss.detach()
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        ranks.add_up([loss, *gradients], len(x) / self.recipe.batch_size)
+        parallel.all_reduce([loss, *gradients], len(x) / self.recipe.batch_size)
         nn.utils.clip_grad_norm_(self._parameters, self.recipe.gradient_clip, foreach=True)
         self._optimiser.step()
         self._optimiser.zero_grad()
@@ -116,13 +118,13 @@ class Trainer:
             # Attacks and validation use batch norm's running statistics, which do not yet describe these images.
             update_bn(batches(steps=1), self.model)
         numbered = enumerate(batches(steps=recipe.steps_per_epoch), epoch * recipe.steps_per_epoch)
-        with seeded(derived_seed(seed, epoch, 1 + ranks.number()), self.device):  # each process has noise of its own
+        with seeded(derived_seed(seed, epoch, 1 + parallel.rank()), self.device):  # each process has noise of its own
             for number, (x, y) in numbered:
                 total += self.step(number, x, y)
                 task.advance()
         norms = [layer for layer in self.model.modules() if hasattr(layer, "running_var") and not self.objective.keeps]
         statistics = [buffer for layer in norms for buffer in layer.buffers() if buffer.is_floating_point()]
-        ranks.add_up(statistics, 1 / ranks.count())
+        parallel.all_reduce(statistics, 1 / parallel.world_size())
         return float(total) / recipe.steps_per_epoch
 
     def _is_candidate(self, epoch: int) -> bool:

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from medrobust.auditing.inputs.selection import prepared_for_model, with_classes
 from medrobust.data.dataset import Dataset
 from medrobust.data.loading import prepared_as
 from medrobust.errors import InputError, require_choice
-from medrobust.evaluation.selecting import prepared_for_model, with_classes
 from medrobust.models.classifier import Classifier
 from medrobust.objectives import OBJECTIVES, Objective
 from medrobust.progress import Progress
-from medrobust.threat import Threat
+from medrobust.threats import Threat
 from medrobust.training.recipe import THESIS_EPS, THESIS_SIZE
 
 

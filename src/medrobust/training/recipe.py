@@ -9,7 +9,7 @@ from medrobust.data.dataset import Dataset
 from medrobust.errors import InputError, require_choice, require_positive
 from medrobust.models.architectures import WITHOUT_WEIGHTS, default_architecture
 from medrobust.objectives import Objective
-from medrobust.objectives.base import Pace
+from medrobust.objectives.base import TrainingDefaults
 
 PRESETS = ("default", "thesis")
 THESIS_SIZE = 223
@@ -18,7 +18,7 @@ THESIS_EPS = 0.001
 _MANY_IMAGES = 10_000
 _RAMP_SHARE = 0.4
 _HOT_START_SHARE = 0.3
-_THESIS_PACE = Pace(most_epochs=10, rate=0.01, pretrained_rate=0.01, grey_augment="none")
+_THESIS_PACE = TrainingDefaults(most_epochs=10, rate=0.01, pretrained_rate=0.01, grey_augment="none")
 
 
 class Choices(TypedDict, total=False):

@@ -9,20 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from medrobust import ranks
-from medrobust.attacks import Descent
-from medrobust.attacks.goals import mistake
+from medrobust import parallel
+from medrobust.attacks.criteria import untargeted
+from medrobust.attacks.pgd import PGD
 from medrobust.data.batches import balanced_order
 from medrobust.data.dataset import Dataset
 from medrobust.devices import seeded
-from medrobust.engine import Freezer, Frozen
-from medrobust.evaluation.metrics import balanced_accuracy, has_collapsed
+from medrobust.engine import Frozen, InferenceOptimiser
+from medrobust.metrics.classification import balanced_accuracy, has_collapsed
 from medrobust.models.margin import margin
 from medrobust.objectives import Objective
 from medrobust.training.recipe import Recipe
 
 # Enough steps to see through a model that resists only single steps.
-_ATTACK = Descent(steps=3, stride=0.5)
+_ATTACK = PGD(steps=3, rel_step_size=0.5)
 _ATTACK_SHARE_OF_EPOCH = 0.06
 _LEAST_ATTACKED = 64
 _LEAST_BOUNDED = 2000
@@ -51,7 +51,7 @@ class Validator:
     def __init__(
         self, data: Dataset, objective: Objective, recipe: Recipe, device: torch.device, *, fast: bool
     ) -> None:
-        self._data, self._device, self._batch_size = data, device, recipe.batch_size // ranks.count()
+        self._data, self._device, self._batch_size = data, device, recipe.batch_size // parallel.world_size()
         self._objective, self._threat = objective, objective.threat if objective.is_robust else None
         epoch_passes = recipe.steps_per_epoch * recipe.batch_size * objective.passes
         affordable = max(_LEAST_ATTACKED, int(_ATTACK_SHARE_OF_EPOCH * epoch_passes / (_ATTACK.passes + 1)))
@@ -61,7 +61,7 @@ class Validator:
             picked = np.unique(balanced_order(data.labels, affordable).numpy())
         self._tried = data if affordable >= len(data) else data.subset(picked)
         passes = len(data) + (len(self._tried) * _ATTACK.passes if self._threat else 0)
-        self._freezer = Freezer(fast=fast, planned_passes=recipe.epochs * passes / recipe.batch_size)
+        self._freezer = InferenceOptimiser(fast=fast, planned_passes=recipe.epochs * passes / recipe.batch_size)
 
     @torch.no_grad()
     def score(self, model: nn.Module) -> Scores:
@@ -86,7 +86,7 @@ class Validator:
         if self._objective.trial != "attacked":
             self._objective.threat = self._threat
             return self._objective.survives(model, x, y)
-        attempt = _ATTACK.search(net, x, x, mistake(y), self._threat, stop_early=True)
+        attempt = _ATTACK.search(net, x, x, untargeted(y), self._threat, stop_early=True)
         survived = attempt.least_margin > 0
         if survived.any():
             survived[survived.clone()] = margin(net(attempt.points[survived]), y[survived]) > 0
@@ -94,4 +94,6 @@ class Validator:
 
     def _over(self, data: Dataset, work: Callable[[slice], Tensor]) -> Tensor:
         starts = range(0, len(data), self._batch_size)
-        return torch.cat(list(ranks.shared_out(lambda row: work(slice(row, row + self._batch_size)).cpu(), starts)))
+        return torch.cat(
+            list(parallel.map_over_ranks(lambda row: work(slice(row, row + self._batch_size)).cpu(), starts))
+        )

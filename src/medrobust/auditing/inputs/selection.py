@@ -1,0 +1,182 @@
+"""Choosing the images that a model may fairly be audited on, prepared as it needs them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor, nn
+
+from medrobust.auditing.inputs.eval_set import SUBGROUP, Data, EvalSet
+from medrobust.auditing.inputs.subgroups import subgroups_of
+from medrobust.data.dataset import Dataset
+from medrobust.data.dedup import tensor_thumbnails
+from medrobust.data.digests import tensor_digests
+from medrobust.data.leaks import units
+from medrobust.data.loading import prepared_as
+from medrobust.data.splits import draw_units
+from medrobust.errors import InputError
+from medrobust.models.checks import require_images, require_labels
+from medrobust.models.classifier import Classifier
+from medrobust.models.importing.onnx_model import OnnxModel
+from medrobust.models.importing.state_dicts import Loaded
+from medrobust.progress import Progress
+
+_VALIDATION_SHARE = 0.3
+_UNSEEN = "If the model has learned from none of this data, say so with --unseen, or load_dataset(unseen=True)."
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the user has said about the images."""
+
+    positive: str | None = None
+    classes: Sequence[str] | None = None
+    """In the order of the model's outputs."""
+    groups: Sequence[Any] | None = None
+    """Each tensor image's patient."""
+    by: Sequence[str] | Mapping[str, Sequence[Any]] = ()
+    """Columns of the label table, or named values for each tensor image."""
+
+
+def select_cases(
+    model: nn.Module, data: Data, selection: Selection, progress: Progress, split: str = "test"
+) -> EvalSet:
+    """The test split if there is one, less whatever the model's record, or else the data, says was trained on."""
+    ours = model if isinstance(model, Classifier) else None
+    classes = ours.classes if ours else selection.classes and tuple(selection.classes)
+    if selection.classes and len(set(selection.classes)) != len(selection.classes):
+        raise InputError(f"The classes {', '.join(selection.classes)} name one twice.")
+    # Someone may have wrapped a Classifier, and it has still seen what it has seen.
+    classifiers = [module for module in model.modules() if isinstance(module, Classifier)]
+    records = [classifier.record for classifier in classifiers]
+    unrecorded = {each.split_used for each in classifiers if each.record is None and each.split_used}
+    is_known = bool(records) and all(record and record.is_complete for record in records)
+    if isinstance(data, Dataset):
+        sized = next((m for m in model.modules() if isinstance(m, OnnxModel | Loaded)), None) or ours
+        part = data.split(split)
+        if split == "test" and not len(part):
+            # Without a record, the data's own word on what was trained on is all there is to go by.
+            has_record = any(record and record.digests for record in records)
+            part = data.split("val") if len(data.split("val")) and not has_record else data
+        if split == "test" and unrecorded and not data.unseen:
+            _require_declared_test(part, resplit="redrawn" in unrecorded)
+        part = prepared_for_model(part, sized, progress) if sized else part
+        cases = _from_dataset(with_classes(part, classes or part.classes), selection)
+    else:
+        cases = _from_tensors(data, selection).subset(np.full(len(data[0]), split == "test"))
+    positive = selection.positive if selection.positive is not None else ours.positive if ours else cases.positive
+    cases = replace(cases, classes=tuple(classes or ()) or cases.classes, positive=positive)
+    if split != "test":
+        return cases
+    if not len(cases):
+        raise InputError(f"{cases.source} has no images to audit.")
+    seen = np.zeros(len(cases), bool)
+    for record in filter(None, records):
+        seen |= record.covers(cases.rows, part.thumbnails if isinstance(data, Dataset) else tensor_thumbnails(data[0]))
+    if seen.all():
+        raise InputError(f"The model was trained on all {len(cases)} images of {cases.source} that could be audited.")
+    if isinstance(data, Dataset) and not is_known and not data.unseen:
+        marked = cases.rows.marked_as_trained.to_numpy() & ~seen
+        seen |= marked
+        if seen.all():
+            raise InputError(
+                f"{cases.source} puts all {marked.sum()} images that could be audited, or their patients, on the "
+                f"training side, so they are no test of this model. Give test images of other patients. {_UNSEEN}"
+            )
+        if marked.any():
+            cases = replace(cases, marked_as_trained=int(marked.sum()))
+            progress.warn(f"Left out {marked.sum()} test images: the data puts their patients on the training side.")
+    return replace(cases.subset(~seen), left_out=int(seen.sum()) if is_known else None)
+
+
+def _require_declared_test(part: Dataset, *, resplit: bool) -> None:
+    """Training draws its own split where the data has none, and only the record says how that fell."""
+    if resplit or part.source.rows.split.iloc[part.rows.slot].ne("test").any():
+        cause = "it was trained with --resplit" if resplit else "they are not a declared test split"
+        raise InputError(
+            f"The model has no record of its training images, and may have learned from these of {part.name}, since "
+            f"{cause}. Put the .trained-on.json file that training wrote beside the model file, under the same name. "
+            f"{_UNSEEN}"
+        )
+
+
+def in_common(each: list[EvalSet]) -> list[EvalSet]:
+    """The images that none of the models has learned from."""
+    shared = list(set.intersection(*(set(cases.rows.row) for cases in each)))
+    if not shared:
+        raise InputError(f"Every image of {each[0].source} was learned from by one of the models.")
+    return [
+        replace(
+            cases.subset(cases.rows.row.isin(shared).to_numpy()),
+            left_out=None if cases.left_out is None else cases.left_out + len(cases) - len(shared),
+        )
+        for cases in each
+    ]
+
+
+def set_validation_aside(
+    each: list[EvalSet], declared: list[EvalSet], seed: int
+) -> tuple[list[EvalSet], list[EvalSet]]:
+    """The images to audit, and others to fit a threshold on: the data's own, or else some patients taken out."""
+    if len(declared[0]) and not each[0].rows.unit.isin(declared[0].rows.unit).any():
+        return each, declared
+    aside = draw_units(each[0].rows.assign(label=each[0].labels), _VALIDATION_SHARE, np.random.default_rng(seed))
+    return [cases.subset(~aside) for cases in each], [cases.subset(aside) for cases in each]
+
+
+def prepared_for_model(data: Dataset, model: Classifier | OnnxModel | Loaded, progress: Progress) -> Dataset:
+    """Exactly as the model's training images were, as far as the model says."""
+    window = model.window if isinstance(model, Classifier) else data.window
+    if data.window not in (None, window):
+        own = f"the window {window.centre:g},{window.width:g}" if window else "no --window"
+        raise InputError(f"The model was trained with {own}, so it must be given its images in the same way.")
+    return prepared_as(data, model.size, model.channels, window, progress)
+
+
+def with_classes(data: Dataset, classes: Sequence[str]) -> Dataset:
+    """With its classes numbered as a model numbers them."""
+    numbers = list(map(str, range(len(data.classes))))
+    if data.source.classes and list(classes) == numbers:  # as with --classes 0,1 on a MedMNIST file
+        renamed = data.rows.label.map(dict(zip(data.classes, numbers, strict=True)))
+        positive = data.positive and numbers[data.classes.index(data.positive)]
+        data = replace(data, rows=data.rows.assign(label=renamed), positive=positive)
+    if unknown := sorted(set(data.rows.label) - set(classes)):
+        raise InputError(
+            f"{data.name} has the class {', '.join(map(repr, unknown))}, "
+            f"but the model knows only {', '.join(map(repr, classes))}."
+        )
+    return replace(data, classes=tuple(classes))
+
+
+def _from_dataset(data: Dataset, selection: Selection) -> EvalSet:
+    if selection.groups is not None or isinstance(selection.by, Mapping):
+        raise InputError("A Dataset has its own patients and columns. Give `by` the columns' names.")
+    rows = data.rows.assign(number=data.labels.numpy(), row=range(len(data)))
+    subgroups = {SUBGROUP + name: subgroups_of(name, data.column(name)) for name in selection.by}
+    return EvalSet(data.name, rows.assign(**subgroups), data.images, data.classes, data.positive)
+
+
+def _from_tensors(data: Sequence[Tensor], selection: Selection) -> EvalSet:
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise InputError("The data must come from load_dataset, or be a pair of tensors (images, labels).")
+    x, y = data
+    require_images(x)
+    if not len(x):
+        raise InputError("There are no images to audit.")
+    if selection.by and not isinstance(selection.by, Mapping):
+        raise InputError("Tensors have no columns. Give `by` as {name: a value for each image}.")
+
+    def column(name: str, values: Sequence[Any]) -> "pd.Series[str]":
+        if len(values) != len(x):
+            raise InputError(f"There are {len(x)} images, but {len(values)} values of {name}.")
+        return pd.Series(values.tolist() if isinstance(values, Tensor) else list(values)).fillna("").astype(str)
+
+    rows = pd.DataFrame({"row": range(len(x)), "number": require_labels(y, len(x)).cpu().numpy()})
+    groups = "" if selection.groups is None else column("groups", selection.groups)
+    rows = rows.assign(image=rows.row.astype(str), original="", patient="", group=groups, picture=tensor_digests(x))
+    named = selection.by if isinstance(selection.by, Mapping) else {}
+    subgroups = {SUBGROUP + name: subgroups_of(name, column(name, values)) for name, values in named.items()}
+    rows = rows.assign(unit=units(rows), **subgroups)
+    return EvalSet("the given tensors", rows, lambda picked, device: x.detach()[picked.tolist()].to(device), None, None)

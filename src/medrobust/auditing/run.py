@@ -1,0 +1,152 @@
+"""One call to audit: from the user's models and data to the combined results."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from medrobust.auditing.config import AuditConfig
+from medrobust.auditing.inputs.audited_model import AuditedModel
+from medrobust.auditing.inputs.eval_set import Data, EvalSet
+from medrobust.auditing.inputs.selection import Selection, in_common, select_cases, set_validation_aside
+from medrobust.auditing.pipeline import audit_model
+from medrobust.auditing.tables.comparisons import compare
+from medrobust.auditing.tables.provenance import describe_run
+from medrobust.auditing.tables.requirements import Requirement
+from medrobust.auditing.tables.results import Results, combine, tabulate
+from medrobust.errors import InputError
+from medrobust.metrics.classification import metric_names
+from medrobust.models.storage.file import weights_digest
+from medrobust.progress import Progress
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a model's output becomes a decision."""
+
+    outputs: str = "auto"
+    output_index: int | None = None
+    threshold: float | Sequence[float] | None = None
+    """One for all, or one for each model or label."""
+    sensitivity: float | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    models: Mapping[str, nn.Module]
+    data: Data
+    settings: AuditConfig
+    device: torch.device
+    progress: Progress
+    out: Path | None
+    selection: Selection = field(default_factory=Selection)
+    reading: Reading = field(default_factory=Reading)
+    requirements: Sequence[Requirement] = ()
+    surrogate: nn.Module | None = None
+
+    def run(self) -> Results:
+        started = time.perf_counter()
+        if self.requirements and not self.settings.is_standard:
+            raise InputError("A requirement needs the standard attacks: a weaker audit would pass models that fail.")
+        if any(name.startswith("transfer") for name in self.settings.attacks) != (self.surrogate is not None):
+            raise InputError(
+                "The attack transfer and a --surrogate model go together, as in --attacks standard,transfer."
+            )
+        subjects, facts = self._subjects()
+        for subject in subjects.values():
+            for requirement in self.requirements:
+                requirement.require_metric(metric_names(subject.cases.classes or (), subject.cases.positive))
+
+        audits, parts, checks = {}, [], []
+        for name, subject in subjects.items():
+            surrogate = self._surrogate_for(subject)
+            self._say_if_unknown(name, subject, surrogate)
+            audits[name] = audit_model(subject, self.settings, self.progress, name, surrogate, self.out)
+            known = {"weights_digest": weights_digest(subject.model.state_dict()), "threshold": subject.threshold}
+            if subject.is_grey:
+                known["grey"] = True
+            parts.append(part := tabulate(name, 0, audits[name], self.settings, known | facts))
+            checks += [requirement.check(part.summary, part.run["models"][0]) for requirement in self.requirements]
+        run = describe_run("audit", self.data, self.settings, self.device, time.perf_counter() - started)
+        run["data"]["grouped"] |= self.selection.groups is not None
+        results = combine(parts, run | {"requirements": checks, "multi_label": self._label_columns() is not None})
+        if len(audits) > 1 and self._label_columns() is None:
+            results.comparisons = compare(audits)
+        return results
+
+    def _subjects(self) -> tuple[dict[str, AuditedModel], dict[str, Any]]:
+        reading, progress = self.reading, self.progress
+        if reading.threshold is not None and reading.sensitivity is not None:
+            raise InputError("Give a threshold, or a sensitivity to fit one to, but not both.")
+        if not self.models:
+            raise InputError("There is no model to audit.")
+        wanted: dict[str, tuple[nn.Module, Data, int | None]] = {}
+        selection = self.selection
+        if (columns := self._label_columns()) is None:
+            wanted = {name: (model, self.data, reading.output_index) for name, model in self.models.items()}
+        else:
+            labels = selection.classes or [f"label {number}" for number in range(columns.shape[1])]
+            if len(set(labels)) != columns.shape[1]:
+                raise InputError(
+                    f"There are {columns.shape[1]} columns of labels, and {len(set(labels))} names for them."
+                )
+            selection = replace(selection, classes=("absent", "present"), positive="present")
+            for name, model in self.models.items():
+                for number, finding in enumerate(labels):
+                    title = f"{name}: {finding}" if len(self.models) > 1 else finding
+                    wanted[title] = model, (self.data[0], columns[:, number]), number  # type: ignore[assignment]
+
+        cases = in_common([select_cases(model, data, selection, progress) for model, data, _ in wanted.values()])
+        validation: Sequence[EvalSet | None] = [None] * len(cases)
+        if reading.sensitivity is not None:
+            declared = [select_cases(m, data, selection, progress, split="val") for m, data, _ in wanted.values()]
+            cases, validation = set_validation_aside(cases, declared, self.settings.seed)
+        thresholds = reading.threshold if isinstance(reading.threshold, Sequence) else [reading.threshold]
+        if len(thresholds) not in (1, len(wanted)):
+            raise InputError(f"Give one threshold, or one for each of: {', '.join(wanted)}.")
+
+        subjects = {}
+        for number, (name, (model, _, label)) in enumerate(wanted.items()):
+            subject = AuditedModel.of(model, cases[number], self.device, reading.outputs, label)
+            if columns is not None and subject.scored.width != columns.shape[1]:
+                raise InputError(
+                    f"The model has {subject.scored.width} outputs, for {columns.shape[1]} columns of labels."
+                )
+            if (threshold := thresholds[number % len(thresholds)]) is not None:
+                subject = subject.at_threshold(threshold)
+            if reading.sensitivity is not None and (fitted_on := validation[number]):
+                subject = subject.at_sensitivity(reading.sensitivity, fitted_on)
+            subjects[name] = subject
+        if len({(subject.cases.classes, subject.cases.positive) for subject in subjects.values()}) > 1:
+            raise InputError(
+                "Models in one audit must have the same classes, in the same order, and the same positive one."
+            )
+        fitted = {"target_sensitivity": reading.sensitivity, "fitted_on": len(validation[0] or ())}
+        return subjects, fitted if reading.sensitivity is not None else {}
+
+    def _surrogate_for(self, subject: AuditedModel) -> AuditedModel | None:
+        if self.surrogate is None:
+            return None
+        try:
+            return subject.surrogate(self.surrogate)
+        except InputError:
+            if self.reading.outputs == "auto":
+                raise
+            return subject.surrogate(self.surrogate, self.reading.outputs)  # its output does not say what it is
+
+    def _say_if_unknown(self, name: str, *subjects: AuditedModel | None) -> None:
+        for subject in subjects:
+            if self.out and subject and not isinstance(subject.fingerprint, str):
+                self.progress.say(
+                    f"{name}: this audit starts afresh and cannot be resumed. There is no telling whether a model is "
+                    f"the same as before, since {subject.fingerprint}."
+                )
+
+    def _label_columns(self) -> Tensor | None:
+        """(images, labels), if each image has several."""
+        y = self.data[1] if isinstance(self.data, tuple | list) and len(self.data) == 2 else None
+        return y if isinstance(y, Tensor) and y.dim() == 2 and y.shape[1] > 1 else None

@@ -1,0 +1,1 @@
+"""The audit's checks on the model and on its own attacks."""

@@ -1,0 +1,98 @@
+"""Signs that someone's model is not being given the input that it expects."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from scipy.stats import binomtest
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from medrobust.engine import Exact
+from medrobust.metrics.auc import auc
+from medrobust.metrics.classification import balanced_accuracy, has_collapsed
+from medrobust.models.margin import class_scores
+from medrobust.models.operators import operator_name
+from medrobust.models.preprocessing import NAMED, Preprocessed
+
+_ADVICE = "State its preprocessing with --normalise, or --normalise none if it takes pixels in [0, 1]."
+_NEAR_CHANCE = 0.05
+_ARITHMETIC = {"sub", "rsub", "add", "mul", "rmul", "div", "truediv", "batch_norm", "instance_norm"}
+_LAYERS = {"conv2d", "linear", "matmul"}
+
+
+def at_chance(predictions: NDArray[Any], odds: NDArray[Any] | None, labels: NDArray[Any], positive: int | None) -> str:
+    """Why the clean results suggest a mistake in the set-up, or ""."""
+    if (classes := len(np.unique(labels))) < 2:
+        return ""
+    cause = "It is probably mis-preprocessed: check --normalise, --size and --classes."
+    area = None if odds is None else auc(odds, labels == positive, np.arange(len(labels))).value
+    if area is not None and area < 0.3:
+        return f"The model ranks the classes backwards (AUC {area:.2f}). Give the order of its outputs with --classes."
+    if has_collapsed(predictions, labels) and not (area and area > 0.9):  # else a strict threshold explains it
+        return f"The model gives nearly every clean image the same class. {cause}"
+    accuracy = balanced_accuracy(predictions == labels, labels)
+    if accuracy < 1 / classes + _NEAR_CHANCE and not (area and area > 0.5 + 2 * _NEAR_CHANCE):
+        return f"The model is at chance on clean images (balanced accuracy {accuracy:.0%}). {cause}"
+    return ""
+
+
+def better_normalisation(model: nn.Module, x: Tensor, y: Tensor, batch_size: int) -> tuple[str, bool]:
+    """Why the model seems to expect input that was normalised outside it, or "", and whether that is all but sure."""
+    if x.dim() != 4 or _normalises(model, x[:1]):
+        return "", False
+    own = f"{x.mean():.3g}/{max(float(x.std()), 0.01):.3g}"
+    imagenet = "imagenet" if x.shape[1] == 3 else "/".join(f"{np.mean(part):.3g}" for part in NAMED["imagenet"])
+    trials = {
+        name: _trial(Preprocessed(model, name), x, y, batch_size)
+        for name in ("none", imagenet, "0.5/0.5", own, "0-255")
+    }
+    right, loss, surprise = trials.pop("none")
+    for name, (now_right, now_loss, now_surprise) in sorted(trials.items(), key=lambda item: item[1][1]):
+        gained, lost = int((now_right & ~right).sum()), int((right & ~now_right).sum())
+        if surprise > max(0.3, 5 * now_surprise):
+            return f"The model's first batch norm has learned on normalised input, much like {name}. {_ADVICE}", True
+        is_surely_better = gained > lost and binomtest(gained, gained + lost).pvalue < 0.002 and now_loss < loss
+        if (is_surely_better or (gained >= lost and now_loss < loss / 2 and loss > 0.02)) and now_surprise <= surprise:
+            return (
+                f"The model does better on normalised input, such as {name}: a loss of {now_loss:.2g} against "
+                f"{loss:.2g}, and {int(now_right.sum())} of {len(y)} right against {int(right.sum())}. {_ADVICE}"
+            ), is_surely_better
+    return "", False
+
+
+def _trial(model: nn.Module, x: Tensor, y: Tensor, batch_size: int) -> tuple[Tensor, float, float]:
+    """Which images are right, the loss, and how far the first batch norm's input is from what it has learned."""
+    scores = torch.cat([class_scores(Exact(model)(batch)) for batch in x.split(batch_size)]).nan_to_num(0)
+    with _FirstCalls() as first:
+        Exact(model)(x[:batch_size])
+    return scores.argmax(1) == y, float(F.cross_entropy(scores, y)), first.surprise or 0.0
+
+
+def _normalises(model: nn.Module, x: Tensor) -> bool:
+    with _FirstCalls() as first:
+        Exact(model)(x)
+    return first.name in _ARITHMETIC
+
+
+class _FirstCalls(TorchFunctionMode):
+    name: str | None = None
+    """Of the first arithmetic or layer."""
+    surprise: float | None = None
+    """The divergence of the first batch norm's input from its running statistics, for the median channel."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = operator_name(func)
+        if self.name is None and name in _ARITHMETIC | _LAYERS:
+            self.name = name
+        if self.surprise is None and func is F.batch_norm and len(args) > 2 and args[1] is not None and args[1].any():
+            units = args[0].transpose(0, 1).flatten(1)
+            ratio = (units.var(1, correction=0) + 1e-8) / (args[2] + 1e-8)
+            shift = (units.mean(1) - args[1]).square() / (args[2] + 1e-8)
+            self.surprise = float((ratio - 1 - ratio.log() + shift).median() / 2)
+        return func(*args, **(kwargs or {}))

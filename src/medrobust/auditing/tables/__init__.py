@@ -1,0 +1,1 @@
+"""From an audit's state to its result tables."""

@@ -1,0 +1,93 @@
+"""Conditions that make an audit a gate, such as `sensitivity@1/255>=0.8`."""
+
+import operator
+import re
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from medrobust.errors import InputError
+from medrobust.threats import parse_eps
+
+_FORM = re.compile(r"\s*((?:(?:proved|estimate):\s*)*)(.+?)\s*@\s*([^<>=@]+?)\s*(>=|<=|>|<)\s*([^<>=]+?)\s*")
+_COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+_SHARES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity")
+_HARMS = ("hidden", "faked", "missed", "false_alarm")
+# An attack cannot hide a disease that the model misses anyway, so the worst model would have the best `hidden`.
+_TESTED_AS = {"hidden": "missed", "faked": "false_alarm"}
+
+
+class Requirement(NamedTuple):
+    text: str
+    test: str
+    metric: str
+    eps: float
+    comparison: str
+    limit: float
+    is_on_estimate: bool
+    """Otherwise it is on the cautious end of the 95% interval."""
+
+    @classmethod
+    def read(cls, text: str) -> "Requirement":
+        if not (match := _FORM.fullmatch(text)):
+            raise InputError(f"Cannot read the requirement {text!r}. Write it, in quotes, as 'sensitivity@1/255>=0.8'.")
+        prefixes, metric, eps_text, comparison, limit_text = match.groups()
+        proved = "proved:" in prefixes
+        eps, known = parse_eps(eps_text), [*_SHARES, *(() if proved else ("auc", *_HARMS))]
+        if metric not in known and not metric.startswith("recall:"):
+            raise InputError(f"Unknown metric {metric!r} in {text!r}. Choose from: {', '.join(known)}, recall:CLASS.")
+        if metric in _HARMS and eps == 0:
+            raise InputError(f"{text!r} needs an ε above zero. For clean images, use sensitivity or specificity.")
+        # The other way round, a weaker attack or a failed audit would help to pass.
+        if comparison.startswith("<") != (metric in _HARMS):
+            raise InputError(f"{text!r} asks for a worse model. Use {'<=' if metric in _HARMS else '>='} for {metric}.")
+        try:
+            limit = float(limit_text)
+        except ValueError:
+            limit = -1
+        if not 0 <= limit <= 1:
+            raise InputError(f"The limit in {text!r} must be a share from 0 to 1, such as 0.8.")
+        test = "clean" if eps == 0 else "proved" if proved else "worst"
+        return cls(text.strip(), test, metric, eps, comparison, limit, "estimate:" in prefixes)
+
+    def require_metric(self, available: set[str]) -> None:
+        if self.metric not in available:
+            raise InputError(f"{self.text!r} cannot be tested. This audit gives: {', '.join(sorted(available))}.")
+
+    def check(self, summary: pd.DataFrame, entry: dict[str, Any]) -> dict[str, Any]:
+        """For one model: its rows of results.csv, and its entry in run.json."""
+        metric = _TESTED_AS.get(self.metric, self.metric)
+        column = "value" if self.is_on_estimate else "ci_high" if metric in _HARMS else "ci_low"
+        rows = summary[(summary.test == self.test) & (summary.metric == metric) & (summary.eps == self.eps)]
+        rows = rows.dropna(subset=["value", column])
+        flaw, value, tested, met = self._flaw(entry), None, None, False
+        if rows.empty:
+            flaw = flaw or "there is no such figure"
+        else:
+            value, tested = float(rows.value.iloc[0]), float(rows[column].iloc[0])
+            met = not flaw and _COMPARISONS[self.comparison](tested, self.limit)
+        figure = {"metric": metric, "value": value, "tested_on": column, "tested": tested}
+        return {"requirement": self.text, "model": entry["model"], **figure, "met": met, "flaw": flaw}
+
+    def _flaw(self, entry: dict[str, Any]) -> str:
+        """Why no figure could meet the requirement, or ""."""
+        if entry["doubts"]:
+            return "the audit is inconclusive"
+        if entry["collapsed"]:
+            return "the model has collapsed"
+        counts = entry["class_images"]
+        if absent := [name for name in self._classes(list(counts), entry["positive"]) if not counts[name]]:
+            return f"no test image has the class {', '.join(absent)}"
+        if sum(count > 0 for count in counts.values()) < 2:
+            return "the test images are all of one class, so a model that always gives that answer would pass"
+        return ""
+
+    def _classes(self, classes: list[str], positive: str | None) -> list[str]:
+        """Those whose images the metric is made of."""
+        if self.metric in ("sensitivity", "hidden", "missed"):
+            return [name for name in classes if name == positive]
+        if self.metric in ("specificity", "faked", "false_alarm"):
+            return [name for name in classes if name != positive]
+        if self.metric.startswith("recall:"):
+            return [self.metric.removeprefix("recall:")]
+        return classes

@@ -1,0 +1,1 @@
+"""A model as a graph of affine maps and activations, traced from PyTorch."""

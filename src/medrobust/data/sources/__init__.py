@@ -1,0 +1,1 @@
+"""Kinds of data set: folders, archives and known sets."""

@@ -1,0 +1,133 @@
+"""Images sorted into folders: `[split/]class/[patient/]image`."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from medrobust.data.images.formats import HEAD, is_image
+from medrobust.data.options import SourceOptions
+from medrobust.data.sources.base import SPLIT_NAMES, Source, resemble_splits, some
+from medrobust.data.tables.labels import mapped
+from medrobust.errors import InputError
+
+# Files that mean to be images are listed even if unreadable, so that they are refused and not silently left out.
+_IMAGE_SUFFIXES = {
+    "png",
+    "jpg",
+    "jpeg",
+    "jfif",
+    "tif",
+    "tiff",
+    "bmp",
+    "dcm",
+    "dicom",
+    "ima",
+    "gif",
+    "webp",
+    "jp2",
+    "heic",
+}
+_IMAGE_SUFFIXES |= {"nii", "gz", "nrrd", "mha", "mhd"}
+_NOTES = {"readme", "license", "licence", "dicomdir", "version", "lockfile", "icon\r"}
+_LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+_NEVER_DATA = (".txt", ".md", ".ini", "thumbs.db")
+ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
+
+
+class Listing(NamedTuple):
+    """What lies under a folder, relative to it and sorted, without notes and the litter of operating systems."""
+
+    images: list[str]
+    others: list[str]
+    folders: list[str]
+
+
+def list_folder(root: Path) -> Listing:
+    images, others, folders = [], [], []
+    for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_refuse):
+        here = Path(folder)
+        subfolders[:] = [name for name in subfolders if not name.startswith(_LITTER) and not _leads_back(here / name)]
+        prefix = "" if here == root else f"{here.relative_to(root).as_posix()}/"
+        folders += [prefix + name for name in subfolders]
+        for name in names:
+            if name.startswith(".") or name.lower() in _NOTES:
+                continue
+            if _is_image(here, name):
+                images.append(prefix + name)
+            elif not name.lower().endswith(_NEVER_DATA):
+                others.append(prefix + name)
+    return Listing(sorted(images), sorted(others), sorted(folders))
+
+
+def _is_image(folder: Path, name: str) -> bool:
+    _, dot, suffix = name.lower().rpartition(".")
+    if not dot or suffix in _IMAGE_SUFFIXES or suffix.isdecimal():  # DICOM files are often named by their UID
+        return True
+    if suffix in ("txt", "csv", "json", "xml", "md") or not (folder / name).is_file():
+        return False
+    try:
+        with (folder / name).open("rb") as file:
+            return is_image(file.read(HEAD))
+    except OSError:
+        return True
+
+
+def _leads_back(folder: Path) -> bool:
+    return folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
+
+
+def _refuse(error: OSError) -> None:
+    raise InputError(f"{error.filename}: {error.strerror}.")
+
+
+def read_folders(root: Path, options: SourceOptions) -> Source | None:
+    if not root.is_dir():
+        return None
+    options.refuse_table_options(root)
+    listing = list_folder(root)
+    files, warnings = [file for file in listing.images if "/" in file], _not_read(root, listing)
+    if not files:
+        raise InputError(" ".join([f"{root} has no class folders with images in them, and no label table.", *warnings]))
+
+    tops = {file.partition("/")[0] for file in files}
+    seconds = {file.split("/")[1] for file in files if file.count("/") > 1}
+    depth = next((depth for depth, names in enumerate([tops, seconds]) if _are_splits(root, names)), None)
+
+    rows, problems = [], []
+    for file in files:
+        *parts, _ = file.split("/")
+        if depth is not None and len(parts) < 2:
+            problems.append(f"{root / file} is in no {'split' if depth else 'class'} folder.")
+        else:
+            split = "" if depth is None else SPLIT_NAMES[parts.pop(depth).lower()]
+            rows.append((file, parts[0], parts[1] if len(parts) > 1 else "", split))
+    table = pd.DataFrame(rows, columns=["image", "label", "group", "split"], dtype=str)
+    if table.group.nunique() == 1:  # as in `class/images/`, which names no patient
+        table["group"] = ""
+    table["label"] = mapped(table.label, options.map)
+    return Source.of_files(table, root, table.image.tolist(), warnings=warnings, problems=problems)
+
+
+def _are_splits(root: Path, names: set[str]) -> bool:
+    others = sorted(name for name in names if name.lower() not in SPLIT_NAMES)
+    if 0 < len(others) < len(names):
+        raise InputError(f"{root} mixes split folders with others: {some(others)}. Rename those, or move them away.")
+    if resemble_splits(others):
+        raise InputError(f"{root} has folders that look like splits: {some(others)}. Name them train, val and test.")
+    return bool(names) and not others
+
+
+def _not_read(root: Path, listing: Listing) -> list[str]:
+    """A warning for each kind of thing that gave no image."""
+    parents = {file.rpartition("/")[0] for file in listing.images}
+    used = {"", *parents, *(above.as_posix() for parent in parents for above in Path(parent).parents)}
+    archives = [file for file in listing.others if file.lower().endswith(ARCHIVES)]
+    kinds = {
+        "Images outside any class folder": [file for file in listing.images if "/" not in file],
+        "Folders with no images": [f for f in listing.folders if f not in used and f.rpartition("/")[0] in used],
+        "Archives, which need unpacking,": archives,
+        "Files that are not images": [file for file in listing.others if not file.lower().endswith(ARCHIVES)],
+    }
+    return [f"{kind} were not read in {root}: {some(names)}." for kind, names in kinds.items() if names]

@@ -1,0 +1,142 @@
+"""MedMNIST-style archives: `train_images`, `train_labels`, and the same for `val` and `test`."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from medrobust.data.images.formats import require_few_pixels
+from medrobust.data.options import SourceOptions
+from medrobust.data.sources.base import SPLIT_NAMES, Source, some, stamp_files
+from medrobust.data.sources.medmnist import facts_of
+from medrobust.data.tables.labels import mapped
+from medrobust.data.tables.spreadsheet import MOST_ROWS
+from medrobust.errors import InputError
+
+_PARTS = ("images", "labels", "groups", "ids")
+
+
+def read_npz(path: Path, options: SourceOptions) -> Source | None:
+    if path.suffix.lower() != ".npz":
+        return None
+    options.refuse_table_options(path, but="label_column")
+    facts = facts_of(path)
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        keys = {name.removesuffix(".npy") for name in archive.namelist()}
+        prefixes = sorted(key.removesuffix("_images") for key in keys if key.endswith("_images"))
+        splits = [prefix for name in SPLIT_NAMES for prefix in prefixes if prefix.lower() == name]
+        if not splits:
+            raise ValueError(f"it has no train_images or test_images, only {', '.join(sorted(keys)) or 'nothing'}")
+        shapes = {split: _image_shape(archive, split) for split in splits}
+        classes, positive = facts.get("classes"), facts.get("positive")
+        if "class_names" in keys:
+            classes, positive = _text(_array(archive, "class_names")), None
+        column = None
+        if (positive_finding := options.label_column) is not None:
+            if positive_finding not in (classes or ()):
+                raise ValueError(
+                    f"--label-column must name one of its findings: {', '.join(classes or ['it has none'])}"
+                )
+            column, positive = list(classes or ()).index(positive_finding), positive_finding
+            classes = [f"no {positive}", positive]
+        parts = [_rows(archive, keys, split, shapes[split][0], column) for split in splits]
+        rows = pd.concat(parts, ignore_index=True)
+        if classes and not rows.label.isin(classes).all():
+            names = {str(number): name for number, name in enumerate(classes)}
+            if unknown := set(rows.label) - set(names):
+                raise ValueError(f"label {min(unknown)} has no name among {classes}")
+            rows["label"] = rows.label.map(names)
+
+    if options.map:
+        rows["label"], classes, positive = mapped(rows.label, options.map), None, None
+
+    def originals() -> Iterator[NDArray[Any]]:
+        with _reading(path), zipfile.ZipFile(path) as archive:
+            for split in splits:
+                yield from _stream(archive, f"{split}_images")
+
+    size = max(shapes[splits[0]][1:3])
+    source = Source(rows, originals, stamp_files(path.parent, [path.name]), size, classes, positive)
+    source.synthetic, source.has_real_splits = "synthetic" in keys, bool(rows.split.ne("train").any())
+    if unread := keys - {"class_names", "synthetic", *(f"{split}_{part}" for split in splits for part in _PARTS)}:
+        source.warnings.append(
+            f"Arrays of {path} were not read: {some(sorted(unread), 30)}. Those that are read are named like "
+            "train_images, val_labels, test_groups (the patients) and test_ids."
+        )
+    return source
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} cannot be read as a data set: {str(error).rstrip('.')}.") from error
+
+
+def _rows(archive: zipfile.ZipFile, keys: set[str], split: str, count: int, finding: int | None) -> pd.DataFrame:
+    if f"{split}_labels" not in keys:
+        raise ValueError(f"it has {split}_images but no {split}_labels")
+    columns: dict[str, object] = {
+        "image": [f"{split}/{row}" for row in range(count)],
+        "group": "",
+        "split": SPLIT_NAMES[split.lower()],
+    }
+    for column, key in (("label", f"{split}_labels"), ("group", f"{split}_groups"), ("image", f"{split}_ids")):
+        if key in keys:
+            values = _array(archive, key)
+            if column == "label" and finding is not None:
+                values = (
+                    values[:, finding] if values.ndim == 2 and values.shape[1] > 1 else values.reshape(-1) == finding
+                )
+            if values.size != count:
+                advice = "; pick one finding with --label-column" * (column == "label" and values.ndim == 2)
+                raise ValueError(f"{key} has shape {values.shape}, not one value for each of {count} images{advice}")
+            if column == "label" and values.dtype.kind in "fi" and not ((values >= 0) & (values % 1 == 0)).all():
+                raise ValueError(f"{key} holds values that are not class numbers")
+            columns[column] = _text(values.astype(int) if column == "label" and values.dtype.kind in "fb" else values)
+    return pd.DataFrame(columns, index=range(count), dtype=str)
+
+
+def _text(values: NDArray[Any]) -> list[str]:
+    return list(map(str, values.reshape(-1).astype(str)))
+
+
+def _array(archive: zipfile.ZipFile, key: str) -> NDArray[Any]:
+    with archive.open(f"{key}.npy") as member:
+        return npy.read_array(member, allow_pickle=False)
+
+
+def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+    return read(member)
+
+
+def _image_shape(archive: zipfile.ZipFile, split: str) -> tuple[int, ...]:
+    with archive.open(f"{split}_images.npy") as member:
+        shape, _, dtype = _header(member)
+    if dtype.hasobject or not (len(shape) == 3 or (len(shape) == 4 and shape[3] in (1, 3))) or 0 in shape[1:]:
+        raise ValueError(f"{split}_images must be numbers of shape (N, H, W) or (N, H, W, 3), not {dtype} {shape}")
+    require_few_pixels(*shape[1:3])
+    if shape[0] > MOST_ROWS:
+        raise ValueError(f"{split}_images has {shape[0]:,} images, and the limit is {MOST_ROWS:,}")
+    return shape
+
+
+def _stream(archive: zipfile.ZipFile, key: str) -> Iterator[NDArray[Any]]:
+    """One image at a time, so that the archive may be larger than memory."""
+    with archive.open(f"{key}.npy") as member:
+        (count, *shape), column_major, dtype = _header(member)
+        if column_major:
+            yield from _array(archive, key)
+            return
+        for _ in range(count):
+            yield np.frombuffer(member.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)

@@ -1,0 +1,123 @@
+"""Finding a table's image and label columns. Where several fit and they disagree, the user is asked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from medrobust.data.classes import find_positive
+from medrobust.data.tables import labels
+from medrobust.data.tables.locating import locate
+from medrobust.data.tables.spreadsheet import plain
+from medrobust.errors import InputError
+
+IMAGE_NAMES = ["image", "imageid", "imagename", "imagepath", "filename", "file", "filepath", "path", "imageindex"]
+IMAGE_NAMES += ["idcode", "img"]
+_LABEL_NAMES = ("label", "class", "dx", "diagnosis", "target", "level", "finding", "category")
+NONE = "none"
+
+
+class ColumnError(InputError):
+    """A question about a table's columns, which the argument `option` of `load_dataset` answers."""
+
+    def __init__(self, message: str, option: str = "", first_match: str = "") -> None:
+        super().__init__(message)
+        self.option, self.first_match = option, first_match
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    cells: pd.DataFrame
+
+    def find(self, name: str) -> "pd.Series[str] | None":
+        matches = [number for number, own in enumerate(self.cells.columns) if plain(own) == plain(name)]
+        if len(matches) > 1:
+            raise InputError(f"{self.path} has {len(matches)} columns named {name!r}. Rename all but one.")
+        return self.cells.iloc[:, matches[0]] if matches else None
+
+    def usual(self, names: Sequence[str]) -> list["pd.Series[str]"]:
+        """The columns with these names, in the order of the names."""
+        return [column for name in names if (column := self.find(name)) is not None]
+
+    def named(self, name: str, option: str) -> "pd.Series[str]":
+        if (column := self.find(name)) is None:
+            raise InputError(f"{self.path} has no column {name!r}. {self._listed} Check {option}.")
+        return column
+
+    def several(self, names: str, option: str) -> list["pd.Series[str]"]:
+        """The columns `A,B,C`, or the one whose name has commas in it."""
+        if self.find(names) is not None:
+            return [self.named(names, option)]
+        return [self.named(name, option) for name in names.split(",")]
+
+    def lacks(self, role: str) -> InputError:
+        return InputError(f"{self.path} has no {role} column with a usual name. {self._listed} Use --{role}-column.")
+
+    def disagreement(self, role: str, columns: Sequence["pd.Series[str]"]) -> ColumnError:
+        return ColumnError(
+            f"{self.path} has several {role} columns, and they disagree: {' and '.join(map(described, columns))}. "
+            f"Name the one to use with --{role}-column.",
+            f"{role}_column",
+            str(columns[0].name),
+        )
+
+    @property
+    def _listed(self) -> str:
+        return f"Its columns are: {', '.join(self.cells.columns)[:500]}."
+
+
+def described(column: "pd.Series[str]") -> str:
+    """Its name and its commonest values."""
+    values = [value or "blank" for value in column.value_counts().index[:5]]
+    if len(values) == 5:
+        values[-1] = "..."
+    return f"{column.name!r} ({', '.join(values)})"
+
+
+def image_column(table: Table, chosen: str | None, folder: Path, files: Sequence[str]) -> "pd.Series[str]":
+    if chosen:
+        return table.named(chosen, "--image-column")
+    columns = table.usual(IMAGE_NAMES)
+    if not columns:
+        raise table.lacks("image")
+    if len(columns) == 1:
+        return columns[0]
+    found = [locate(dict(labels.by_line(column)), folder, files)[0] for column in columns]
+    # A column that names no file at all is only an identifier.
+    naming = [number for number, located in enumerate(found) if located] or [0]
+    if any(found[number].items() - found[naming[0]].items() for number in naming):
+        raise table.disagreement("image", [columns[number] for number in naming])
+    return columns[naming[0]]
+
+
+def label_columns(table: Table, chosen: str | None) -> list["pd.Series[str]"]:
+    """One column of classes, or several of which one is on in each row."""
+    if chosen:
+        return table.several(chosen, "--label-column")
+    if columns := table.usual(_LABEL_NAMES):
+        # A later column with one value throughout, such as the category "X-ray", holds no classes.
+        rivals = [column for column in columns[1:] if column.nunique() > 1]
+        if not all(_same_classes(columns[0], column) for column in rivals):
+            raise table.disagreement("label", [columns[0], *rivals])
+        return columns[:1]
+    flags = [column for _, column in table.cells.items() if labels.is_flag(column)]
+    if len(flags) > 1:
+        found, problems = labels.from_one_hot(pd.concat(flags, axis=1))
+        # With more exceptions than these, they are findings that go together.
+        if len(problems) + found.eq("").sum() <= max(2, 0.05 * len(table.cells)) < len(table.cells):
+            return flags
+    raise table.lacks("label")
+
+
+def _same_classes(first: "pd.Series[str]", second: "pd.Series[str]") -> bool:
+    """Whether one column only renames the other's classes, as 0 and 1 may rename benign and malignant."""
+    pairs = set(zip(labels.tidy(first).str.casefold(), labels.tidy(second).str.casefold(), strict=True))
+    renamed = dict(pairs)
+    if not len(pairs) == len(renamed) == len(set(renamed.values())):
+        return False
+    if any(ours != theirs and theirs in renamed for ours, theirs in pairs):
+        return False
+    positive, other = find_positive(list(renamed), None), find_positive(list(renamed.values()), None)
+    return positive is None or other is None or renamed[positive] == other

@@ -1,0 +1,1 @@
+"""Other people's models: ONNX files and checkpoints."""

@@ -1,0 +1,1 @@
+"""The model file, its record, and telling models apart."""

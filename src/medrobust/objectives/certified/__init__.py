@@ -1,0 +1,1 @@
+"""Certified training: objectives that make a network provable."""

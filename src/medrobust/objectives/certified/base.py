@@ -1,0 +1,91 @@
+"""What the methods that train on a bound have in common."""
+
+from collections.abc import Hashable
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from medrobust.bounds.graph.graph import Graph
+from medrobust.bounds.graph.trainable import TrainableGraph
+from medrobust.bounds.region import Region
+from medrobust.devices import keep_freed_memory
+from medrobust.engine import Network, Traits
+from medrobust.engine.tracing import signature
+from medrobust.errors import InputError
+from medrobust.models.margin import cross_entropy, leads, margin_spec
+from medrobust.models.modes import evaluating
+from medrobust.objectives.base import GeneralizedCrossEntropy, Objective, TrainingDefaults, as_argument, unwrapped
+from medrobust.threats import Threat
+
+
+class CertifiedLoss(Objective):
+    """`(1 − weight)·cross-entropy + weight·log(1 + Σ exp(−bound))`, with a lower bound on the lead over each rival.
+
+    With a `temper`, hopeless images count for less.
+    Batch norm uses the statistics of the batch that the model is run on. The bounds here take no account of
+    rounding: they are losses, and only `medrobust.bounds` and the audit prove.
+    """
+
+    traits = Traits(9, own_passes=True, is_pointwise=True)
+    trial = "bounded"
+    options: ClassVar[tuple[str, ...]] = ("bound_weight", "temper")
+    pace = TrainingDefaults(least_steps=2000, most_epochs=150, rate=5e-3)
+    architecture: ClassVar[str | None] = "provable-small"
+    architecture_for_many: ClassVar[str | None] = "provable-cnn"
+
+    default_weight: ClassVar[float] = 0.8
+
+    def __init__(self, threat: Threat, weight: float | None = None, *, temper: float = 0, fast: bool = True) -> None:
+        super().__init__(threat, fast=fast)
+        weight = self.default_weight if weight is None else weight
+        if not 0 < weight <= 1:
+            raise InputError(f"The bound's weight must be above 0 and at most 1, not {weight}.")
+        keep_freed_memory()
+        self.weight, self.tempered = weight, GeneralizedCrossEntropy(temper)
+        self._signature: Hashable = None
+
+    def bound(self, graph: Graph, region: Region, rows: Tensor) -> Tensor:
+        """Lower bounds on `rows` times the output, (N, S)."""
+        raise NotImplementedError
+
+    def blend(self, seen: Tensor, bounded: Tensor, weight: Tensor) -> Tensor:
+        """Each image's loss, from the leads on what the model saw and the bounds on them."""
+        return cross_entropy(seen).lerp(cross_entropy(bounded), weight)
+
+    def meet(self, graph: Graph, x: Tensor) -> None:
+        """Called with the graph of each new model."""
+
+    def bind(self, model: nn.Module, x: Tensor) -> None:
+        with evaluating(model := unwrapped(model)):
+            if (current := signature(model, x)) != self._signature:
+                self._live = TrainableGraph(model, x)
+                self.meet(self._live.first, x)
+                self._signature = current
+
+    def arguments(self, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        self.bind(model, x)
+        return *super().arguments(model, x, y), x, as_argument(self.weight, x)
+
+    def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
+        clean, weight = others
+        output, graph = self.watch(network, x)
+        losses = self.blend(leads(output, y).to(x.dtype), self.bounded_leads(graph, clean, y, eps), weight)
+        return self.tempered(losses).mean()
+
+    def survives(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        self.bind(model, x)
+        return self.bounds_hold(unwrapped(model), x, y)
+
+    @torch.no_grad()
+    def bounds_hold(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        with evaluating(model):
+            graph = self.watch(model, x[:1])[1]
+        return self.bounded_leads(graph, x, y, as_argument(self.threat.eps, x)).amin(1) > 0
+
+    def watch(self, network: Network, x: Tensor) -> tuple[Tensor, Graph]:
+        return self._live.run(network, x)
+
+    def bounded_leads(self, graph: Graph, x: Tensor, y: Tensor, eps: Tensor) -> Tensor:
+        region = Region.around(graph.flatten(x), self.threat.with_eps(eps), clip=True)
+        return self.bound(graph, region, margin_spec(y, graph.nodes[-1].size, x.dtype)).to(x.dtype)

@@ -1,0 +1,90 @@
+"""Training on RUB, for the L1 ball: a whole small network, or the head of a large one."""
+
+import copy
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from medrobust.bounds.graph.graph import Graph
+from medrobust.bounds.region import Region
+from medrobust.bounds.rub import Corners, require_l1
+from medrobust.engine import InferenceOptimiser, Network, Traits
+from medrobust.models.heads import find_head, watching_inputs
+from medrobust.models.margin import class_scores, leads
+from medrobust.objectives.base import TrainingDefaults, as_argument
+from medrobust.objectives.certified.base import CertifiedLoss
+from medrobust.threats import Threat
+
+
+class RUB(CertifiedLoss):
+    """`logsumexp_k g_k`, with `g_k` an upper bound on class k's logit less the true class's, over the L1 ball."""
+
+    traits = Traits(1000, own_passes=True, is_static=False)
+    pace = TrainingDefaults(rate=5e-3)
+    norm = "l1"
+    architecture: ClassVar[str | None] = "provable-dense"
+    architecture_for_many = None
+    largest_size: ClassVar[int | None] = 32
+    default_weight = 1.0
+
+    def meet(self, graph: Graph, x: Tensor) -> None:
+        require_l1(self.threat)
+        Corners(graph)
+
+    def bound(self, graph: Graph, region: Region, rows: Tensor) -> Tensor:
+        return Corners(graph).at_worst_corners(region, rows)
+
+
+class RUBHead(RUB):
+    """RUB on a trained model's dense head, over its frozen features and against its own soft labels.
+
+    ε is an L1 radius in the space of those features. It says nothing about changes to the image.
+    """
+
+    traits = Traits(3)
+    keeps = "features"
+    has_teacher = True
+    pace = TrainingDefaults(least_steps=150, least_epochs=3, pretrained_rate=1e-3)
+    trial = "features"
+    architecture = None
+    largest_size = None
+
+    def __init__(self, threat: Threat, weight: float | None = None, *, temper: float = 0, fast: bool = True) -> None:
+        super().__init__(threat, weight, temper=temper, fast=fast)
+        self.teacher: nn.Module | None = None
+        self._freezer = InferenceOptimiser(fast=fast, planned_passes=0)
+
+    def bind(self, model: nn.Module, x: Tensor) -> None:
+        self._split(model, x)
+
+    def forward(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        features, head = self._split(model, x)
+        assert self.teacher is not None
+        with torch.no_grad():
+            soft_labels = class_scores(self.teacher.eval()(features)).softmax(1)
+        return self.loss(head, features, soft_labels, as_argument(self.threat.eps, x))
+
+    def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
+        """`y` holds soft labels: each class in turn is taken as the true one."""
+        (output, graph), (count, classes) = self.watch(network, x), y.shape
+        labels = torch.arange(classes, device=x.device).repeat(count)
+        radii = eps.reshape(-1).expand(count).repeat_interleave(classes)
+        bounded = self.bounded_leads(graph, x.repeat_interleave(classes, 0), labels, radii)
+        seen = leads(output.repeat_interleave(classes, 0), labels)
+        return (y.flatten() * self.tempered(self.blend(seen, bounded, as_argument(self.weight, x)))).sum() / count
+
+    def survives(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        features, head = self._split(model, x)
+        return self.bounds_hold(head, features, y)
+
+    def _split(self, model: nn.Module, x: Tensor) -> tuple[Tensor, nn.Module]:
+        if self.teacher is None:
+            self._head = [find_head(model, x)]  # in a list, so that the model's layers do not become the objective's
+            self.teacher = copy.deepcopy(self._head[0]).requires_grad_(False)
+        head = self._head[0]
+        with watching_inputs([head[0]]) as calls, self._freezer.freeze(model, x, 1) as frozen:
+            frozen(x)
+        features = calls[-1][1].to(x.dtype)
+        super().bind(head, features)
+        return features, head

@@ -1,0 +1,40 @@
+"""Going on in smaller batches when a GPU runs out of memory."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TypeVar
+
+import torch
+
+from medrobust.errors import InputError
+
+R = TypeVar("R")
+
+_MOST_HALVINGS = 12
+_halvings = ContextVar("how often batches have been halved", default=0)
+
+
+def scaled_batch_size(size: int) -> int:
+    """The batch size to use in place of `size`."""
+    return max(1, size >> _halvings.get())
+
+
+class Backoff:
+    """Runs work again with every batch size halved, for as long as memory runs out. It keeps what it learns."""
+
+    def __init__(self) -> None:
+        self._halvings = _halvings.get()
+
+    def __call__(self, work: Callable[[], R]) -> R:
+        while True:
+            token = _halvings.set(self._halvings)
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self._halvings >= _MOST_HALVINGS:
+                    raise InputError("The device has too little free memory for even one image at a time.") from None
+            finally:
+                _halvings.reset(token)
+            # Only now that the exception is gone are the failed attempt's tensors free.
+            self._halvings += 1
+            torch.cuda.empty_cache()
