@@ -63,11 +63,11 @@ _HOMES = {
     "api.training": ("harden", "train"),
     "api.verifying": ("verify",),
     "data.dataset": ("Dataset",),
-    "data.decode": ("read_image",),
+    "data.images.decode": ("read_image",),
     "models.classifier": ("Classifier",),
     "models.preprocessing": ("Preprocessed",),
     "parallel": ("distributed",),
-    "threat": ("Threat",),
+    "threats": ("Threat",),
 }
 
 
