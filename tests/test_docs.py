@@ -17,7 +17,7 @@ from tests.helpers import write_image
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = {
-    "train": "--epochs 1 --quick --budget 0",
+    "train": "--epochs 1",
     "study": "--epochs 1 --repeats 1 --audit-eps 1/255 --quick --budget 0",
     "audit": "--smooth-samples 10 --steps 2",
 }
@@ -67,6 +67,8 @@ def test_the_commands_run(page, files):
             continue
         make_foreign_models(arguments)
         extra = SHORT.get(name, "").split() + ["--size", "16"] * (name in SHORT)
+        if "--from" in arguments and "--eps" in arguments and not {"verifier", "rub-head"} & set(arguments):
+            extra += ["--quick", "--budget", "0"]
         if name == "audit":
             extra += ["--quick"] * ("--require" not in arguments) + ["--budget", "0"] * (
                 "--iterations" not in arguments

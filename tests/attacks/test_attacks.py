@@ -78,7 +78,9 @@ def test_a_misclassified_point_is_not_lost_by_later_steps():
 
     x, y = torch.full((1, 1), 0.5), torch.ones(1, dtype=torch.long)
     for stop_early in (False, True):
-        assert mr.attacks.bim(Notch(), x, y, mr.Threat(0.1), stop_early=stop_early).item() == pytest.approx(0.54)
+        assert mr.attacks.bim(
+            Notch(), x, y, mr.Threat(0.1), stop_early=stop_early, outputs="logits"
+        ).item() == pytest.approx(0.54)
 
 
 @pytest.mark.parametrize("fault", [0.0, float("nan")])

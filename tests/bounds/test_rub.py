@@ -57,7 +57,13 @@ def test_no_corner_edge_sample_or_attack_violates_it(name, seed, radius):
     y = class_scores(model(x)).argmax(1)
     corners = radius * torch.cat([torch.eye(162), -torch.eye(162)]).double().view(-1, *SHAPE)
     edges = corners.lerp(corners[torch.randperm(324)], torch.rand(324, 1, 1, 1).double())
-    points = [x, x + corners, x + edges, threat.sample(x.repeat(50, 1, 1, 1)), mr.attacks.pgd(model, x, y, threat)]
+    points = [
+        x,
+        x + corners,
+        x + edges,
+        threat.sample(x.repeat(50, 1, 1, 1)),
+        mr.attacks.pgd(model, x, y, threat, outputs="logits"),
+    ]
     scores = model(torch.cat(points))
     assert mr.bounds.margin(model, x, y, threat, "rub", outputs="logits") <= margin(scores, y.expand(len(scores))).min()
 

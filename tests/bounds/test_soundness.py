@@ -26,7 +26,7 @@ radii = st.sampled_from([0.001, 0.02, 0.1])
 
 
 def points_in_ball(model, x, y, threat):
-    return [x, mr.attacks.pgd(model, x, y, threat, steps=20), *(threat.sample(x) for _ in range(20))]
+    return [x, mr.attacks.pgd(model, x, y, threat, steps=20, outputs="logits"), *(threat.sample(x) for _ in range(20))]
 
 
 @pytest.mark.filterwarnings("ignore:The gradient is zero", "ignore:Using padding='same'")

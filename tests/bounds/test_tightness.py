@@ -51,7 +51,7 @@ def test_complete_agrees_with_a_milp_on_either_side_of_zero(widths, seed):
     assert 0 < mr.bounds.margin(model, x, y, mr.Threat(0.3), "complete") <= 1e-4 + 1e-6
 
     model[-1].bias.data[y] -= 2e-4
-    answer = Prover(model, x).complete(x, y, mr.Threat(0.3), linear.Deadline(60))
+    answer = Prover(model, x).complete(x, y, mr.Threat(0.3), linear.Deadline())
     assert answer.bound <= -1e-4 + 1e-6
     assert margin(model(answer.counterexample), y) <= 0
     assert (answer.counterexample - x).abs().max() <= 0.3

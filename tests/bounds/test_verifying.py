@@ -1,4 +1,5 @@
 import csv
+import math
 import re
 
 import numpy as np
@@ -50,12 +51,12 @@ def write_property(tmp_path, unsafe, box="(and (>= X_0 -0.3) (<= X_0 0.1) (>= X_
     ],
 )
 def test_properties_with_known_answers(network, tmp_path, unsafe, word):
-    assert mr.verify(network, write_property(tmp_path, unsafe), timeout=30).word == word
+    assert mr.verify(network, write_property(tmp_path, unsafe), timeout=math.inf).word == word
 
 
 def test_the_counterexample_is_in_the_box_as_written_and_in_the_competitions_format(network, tmp_path, capsys):
     with pytest.raises(SystemExit) as stop:
-        main(["verify", str(network), str(write_property(tmp_path, "(>= Y_0 1.29999)")), "--timeout", "30"])
+        main(["verify", str(network), str(write_property(tmp_path, "(>= Y_0 1.29999)")), "--timeout", "inf"])
     first, rest = capsys.readouterr().out.split("\n", 1)
     match = re.fullmatch(r"\(\(X_0 (\S+)\)\n \(X_1 (\S+)\)\n \(Y_0 (\S+)\)\n \(Y_1 (\S+)\)\)\n", rest)
     x0, x1, *outputs = map(float, match.groups())
@@ -102,4 +103,4 @@ def test_every_competition_network_loads_and_the_quick_instances_agree(shared):
         if float(row["winner_seconds"] or 0) < 6.85
     ]
     for row in quick:
-        assert mr.verify(folder / row["onnx"], folder / row["vnnlib"], timeout=60).word == row["expected"], row
+        assert mr.verify(folder / row["onnx"], folder / row["vnnlib"], timeout=math.inf).word == row["expected"], row

@@ -40,7 +40,7 @@ def test_train_audit_and_predict_on_a_label_table(run, table, tmp_path):
     assert "epoch 2/3" in err
     assert "left" in err
 
-    code, out, _ = run("audit", model, *table, "--eps", "0.001,1/255", "--budget", 2, "--out", tmp_path / "audit")
+    code, out, _ = run("audit", model, *table, "--eps", "0.001,1/255", "--iterations", 500, "--out", tmp_path / "audit")
     assert code == 0
     assert "96 images were left out" in out
     assert {path.name for path in (tmp_path / "audit").glob("[!.]*.*")} == {

@@ -80,6 +80,8 @@ def test_the_tables_have_the_documented_columns(trained, phantoms):
         "auc",
         "hidden",
         "faked",
+        "missed",
+        "false_alarm",
     }
     assert result.images.image.tolist() == phantoms.split("test").rows.image.tolist() * 2
     assert (figure(result, "worst") <= np.minimum(figure(result, "fgsm"), figure(result, "pgd"))).all()

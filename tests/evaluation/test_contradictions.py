@@ -24,7 +24,7 @@ class Brightness(nn.Module):
         super().__init__()
         self.dense = nn.Linear(16, 2)
         self.dense.weight.data = torch.tensor([[0.0], [1 / 16]]).repeat(1, 16)
-        self.dense.bias.data = torch.tensor([threshold, 0.0])
+        self.dense.bias.data = torch.tensor([threshold, 0.0]) - 1  # below zero, so plainly logits
 
     def forward(self, x):
         return self.dense(x.flatten(1))

@@ -191,7 +191,9 @@ class Attacker:
             start = run.starts(rows[these], x, threat)
             outcome = run_attack(run.attack, run.victim, x, _goal(y, run.target), threat, stop_early=True, start=start)
             self.keep(run.title, rows[these], x, outcome)
-            falling = np.where(outcome.unfinished.cpu(), np.searchsorted(findings.grid, eps), len(findings.grid))
+            falling = np.where(
+                outcome.unfinished.cpu(), np.searchsorted(findings.grid, eps.numpy()), len(findings.grid)
+            )
             unfinished[these] = np.minimum(unfinished[these], falling)
             self.task.advance(0.9 * self._share * int((~probed[these]).sum()))
             probed[these] = True
