@@ -9,7 +9,8 @@ from scipy.optimize import linprog, minimize
 
 import medrobust as mr
 from medrobust import InputError, Threat
-from medrobust.threats import ORDERS, parse_eps
+from medrobust.threats.base import parse_eps
+from medrobust.threats.lp import ORDERS
 from tests.helpers import batch, linear
 
 norms = st.sampled_from(list(ORDERS))

@@ -16,7 +16,6 @@ from medrobust import parallel
 from medrobust.attacks import ATTACKS, criteria
 from medrobust.attacks.apgd import APGD
 from medrobust.attacks.base import AttackOptions, AttackResult, FixedEpsilonAttack, MinimumNormAttack, ModelViews
-from medrobust.attacks.pgd import criteria
 from medrobust.attacks.universal import Universal
 from medrobust.auditing.config import FIRST, FOLLOWING, AuditConfig
 from medrobust.auditing.executor import BlockExecutor
