@@ -119,7 +119,7 @@ def demo(out: str | Path, *, device: Device = None, progress: bool | None = None
         | {"arub": Choices(epochs=12, batch_size=16), "ibp": Choices(epochs=40)},
         Threat(4 / 255),
         repeats=1,
-        audit_eps=[levels / 255 for levels in (0.5, 1, 2, 3, 4)],
+        audit_eps=[levels / 255 for levels in (1, 2, 4)],
         iterations=_DEMO_ITERATIONS,
         out=out,
         replace=has_run_here,  # the demo has no --replace, and another version's may have had other settings
