@@ -19,6 +19,11 @@ def fitting(size: int) -> int:
     return max(1, size >> _halvings.get())
 
 
+def has_run_out() -> bool:
+    """Whether this work has had to be retried with less memory."""
+    return _halvings.get() > 0
+
+
 class Backoff:
     """Runs work, and again with every `fitting` size halved for as long as memory runs out. It keeps what it learns."""
 

@@ -17,6 +17,7 @@ from medrobust.engine.folded import FoldedGraph
 from medrobust.engine.replaying import Flat, GraphPool, Replay
 from medrobust.engine.rewrites import Network, rewritten
 from medrobust.engine.tracing import is_traceable, signature, state
+from medrobust.memory import has_run_out
 from medrobust.models.margin import class_scores
 from medrobust.models.modes import evaluating
 
@@ -168,7 +169,7 @@ class _Fast:
         plan, count, is_cuda = self._plan, len(batch[0]), batch[0].is_cuda
         compiles = score is not None and plan.compiled is not None
         compiles = compiles and plan.batch_size * (0.5 if is_cuda else 0.85) <= count <= plan.batch_size
-        if not count or not (compiles or plan.replays is not None):
+        if not count or has_run_out() or not (compiles or plan.replays is not None):
             return flat([*batch, *self._state])
         size = plan.batch_size if compiles else _rounded_up(count, plan.batch_size)
         if count < size:
