@@ -16,7 +16,7 @@ import torchattacks
 import medrobust as mr
 from benchmarks import plain
 from benchmarks.timing import peak_megabytes, print_table, race, seconds, with_gpu_peak
-from medrobust.attacks.running import _freezers
+from medrobust.attacks.running import _optimisers
 from medrobust.data.sources.phantoms import write_phantoms
 from medrobust.data.splits import make_splits
 from medrobust.devices import choose_device, describe_device, full_precision
@@ -161,7 +161,7 @@ class Benchmark:
                 partial(plain.compiled_half_pgd(copy.deepcopy(model)), eps=EPS)
             )
             # The public function compiles once it has done enough work to repay that. This counts as such work.
-            with _freezers.setdefault(model, InferenceOptimiser()).freeze(model, batches[0][0], 10**6):
+            with _optimisers.setdefault(model, InferenceOptimiser()).freeze(model, batches[0][0], 10**6):
                 pass
             for _ in range(3):
                 ours()

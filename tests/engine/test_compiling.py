@@ -70,11 +70,9 @@ def test_a_long_run_on_a_gpu_does():
     assert not thesis_model.repays_compiling(100 * 6, 6)
 
 
-def test_a_missing_compiler_is_no_error(tmp_path):
+def test_a_missing_compiler_is_no_error_and_is_reported_once(tmp_path):
     script = """
-import copy, logging, medrobust as mr
-logging.basicConfig()
-logging.getLogger("medrobust").setLevel("INFO")
+import copy, medrobust as mr
 from tests.helpers import *
 model, data = Residual().double(), batch(dtype=torch.float64)
 reference, fast = copy.deepcopy(model), mr.objectives.Nominal()
@@ -83,11 +81,15 @@ loss = fast(model, *data)
 assert fast._engine._compiled.has_failed
 assert torch.allclose(loss, mr.objectives.Nominal(fast=False)(reference, *data))
 assert torch.allclose(model.stem[1].running_mean, reference.stem[1].running_mean)
+again = mr.objectives.Nominal()
+again.prepare(10**12)
+again(model, *data)
 """
     environment = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "compiler" in done.stderr
+    assert done.stderr.count("medrobust is running uncompiled") == 1
     assert "Traceback" not in done.stderr
 
 

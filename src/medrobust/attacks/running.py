@@ -20,7 +20,7 @@ from medrobust.threats import ThreatModel
 
 Target = Tensor | int | None
 
-_freezers: WeakKeyDictionary[nn.Module, InferenceOptimiser] = WeakKeyDictionary()
+_optimisers: WeakKeyDictionary[nn.Module, InferenceOptimiser] = WeakKeyDictionary()
 _bare_widths: WeakKeyDictionary[nn.Module, dict[Hashable, int]] = WeakKeyDictionary()
 
 
@@ -81,7 +81,7 @@ def prepared(
         scored = _read(model, x, outputs)
         if int(classes.max()) >= scored.classes:
             raise InputError(f"The model scores {scored.classes} classes, but there is a class {int(classes.max())}.")
-        freezer = _freezers.setdefault(model, InferenceOptimiser()) if fast else InferenceOptimiser(fast=False)
+        optimiser = _optimisers.setdefault(model, InferenceOptimiser()) if fast else InferenceOptimiser(fast=False)
         criterion = (untargeted if target is None else targeted)(classes.to(x.device, copy=True))
-        with freezer.freeze(scored.logits, x, passes) as frozen:
+        with optimiser.freeze(scored.logits, x, passes) as frozen:
             yield ModelViews(Exact(scored.judge), frozen, Exact(scored.logits)), x, criterion

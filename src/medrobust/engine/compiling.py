@@ -1,6 +1,5 @@
 """Flatten a function, gradients and all, into one graph and compile it."""
 
-import logging
 import warnings
 from collections.abc import Sequence
 
@@ -8,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from medrobust.devices import autotuned
+from medrobust.engine.fallback import fall_back
 from medrobust.engine.pooling import GPU_DECOMPOSITIONS
 from medrobust.engine.replaying import Flat
 from medrobust.engine.tracing import recording
-
-log = logging.getLogger(__name__)
 
 
 class Compiled:
@@ -34,7 +32,7 @@ class Compiled:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # any real fault shows again, with its own traceback, in the uncompiled run
-                log.info("Running uncompiled: %s", error)
+                fall_back("uncompiled", error)
                 self.has_failed = True
             else:
                 self._graph = graph

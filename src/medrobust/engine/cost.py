@@ -57,7 +57,7 @@ class Cost:
         return torch.bfloat16 if self.device.type == "cpu" and _cpu_has_bfloat16() else None
 
     def repays_folding(self, passes: float) -> bool:
-        saved = self._seconds(passes) * _SHARE_SAVED_BY_FOLDING * self.has_batch_norm
+        saved = self._seconds(passes) * _SHARE_SAVED_BY_FOLDING if self.has_batch_norm else 0
         return saved > 0.5 + _EXPORT_SECONDS_PER_LAYER * self.layers or self.repays_compiling(passes, 2)
 
     def repays_compiling(self, passes: float, passes_per_call: float, *, pointwise: bool = False) -> bool:

@@ -1,6 +1,5 @@
-"""A frozen view of a model, for attacks: outputs and input gradients, and nothing else."""
+"""Inference-only views of a model, for attacks: outputs and input gradients, and nothing else."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,13 +12,14 @@ from torch import Tensor, nn
 from medrobust.devices import full_precision
 from medrobust.engine.compiling import Compiled
 from medrobust.engine.cost import Cost
+from medrobust.engine.fallback import fall_back
 from medrobust.engine.folded import FoldedGraph
 from medrobust.engine.replaying import Flat, GraphPool, Replay
 from medrobust.engine.rewrites import Network, rewritten
 from medrobust.engine.tracing import is_traceable, signature, state
-from medrobust.memory import has_run_out
 from medrobust.models.margin import class_scores
 from medrobust.models.modes import evaluating
+from medrobust.oom import has_run_out
 
 Score = Callable[[Tensor, Tensor], Tensor]
 """(output, y) -> one number for each image."""
@@ -27,7 +27,6 @@ Score = Callable[[Tensor, Tensor], Tensor]
 _FLOAT16_GAIN = 256.0  # lifts input gradients out of float16's underflow
 _LEAST_IMAGE_PASSES = 64  # with fewer, measuring the model and preparing its kernels cost more than they save
 _WIDEST_ROUNDING = 0.02  # of the largest score: 20 units in the last place of float16
-log = logging.getLogger(__name__)
 
 
 class Frozen(Protocol):
@@ -79,7 +78,7 @@ class InferenceOptimiser:
     """Makes fast frozen views of one model, and keeps its graphs from one set of weights to the next.
 
     `planned_passes` counts the forward and backward passes over a batch that are to come. Without a plan,
-    the freezer goes by those made so far.
+    it goes by those made so far.
     """
 
     def __init__(self, *, fast: bool = True, planned_passes: float | None = None) -> None:
@@ -125,7 +124,7 @@ class _Plan:
             try:
                 self.graph = FoldedGraph(model, x)
             except Exception as error:  # torch.export has no one error for "cannot trace this"
-                log.info("Running unfolded: %s", error)
+                fall_back("without folding batch norm", error)
         if self.graph and self.compiled is None and self.cost.repays_compiling(passes, 2):
             self.compiled = defaultdict(Compiled)
         if self.replays is None and self.cost.repays_replaying(passes / 2) and is_traceable(model):

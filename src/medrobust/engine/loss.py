@@ -63,7 +63,13 @@ class FastLoss:
         passes, is_pointwise = self.traits.passes, self.traits.is_pointwise
         compiles = self._cost.repays_compiling(steps * passes, passes, pointwise=is_pointwise)
         compiles = compiles and not self._compiled.has_failed
-        if (compiles or self._cost.repays_replaying(steps)) and self._is_fixed(batch) and is_traceable(model):
+        learns = any(parameter.requires_grad for module in (model, owner) for parameter in module.parameters())
+        if (
+            (compiles or self._cost.repays_replaying(steps))
+            and learns
+            and self._is_fixed(batch)
+            and is_traceable(model)
+        ):
             return self._run_flat(_Bound(run, model, owner), batch, compiles=compiles)
         return run(*batch)
 

@@ -1,6 +1,5 @@
 """CUDA graphs: a function's kernels, captured once and then launched together, with no Python between them."""
 
-import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from medrobust.engine.fallback import fall_back
 from medrobust.engine.tracing import UntraceableError, recording
 
 Flat = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-log = logging.getLogger(__name__)
 
 
 class GraphPool:
@@ -82,7 +81,7 @@ class Replay:
         return function(inputs) if outputs is None else outputs
 
     def _refuse(self, error: Exception) -> None:
-        log.info("Running without a CUDA graph: %s", error)
+        fall_back("without CUDA graphs", error)
         self._is_refused = True
 
 
