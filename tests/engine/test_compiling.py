@@ -53,7 +53,7 @@ def test_compiled_attack_serves_full_and_partial_batches(device, compilations):
         for count in (16, 15, 2):
             found, expected = (net.gradient(margin, x[:count], y[:count]) for net in (fast, Exact(model)))
             assert all(relative_error(a, b) < 1e-9 for a, b in zip(found, expected, strict=True))
-    assert freezer._plan.compiled[margin]._graph is not None
+    assert not freezer._plan.compiled[margin].has_failed
     assert len(compilations) == 1
 
 

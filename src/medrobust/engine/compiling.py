@@ -24,21 +24,18 @@ class Compiled:
 
     def __call__(self, function: Flat, model: nn.Module, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """`inputs` begins with the images."""
-        if self._graph is not None:
-            return self._run(self._graph, inputs)
         if not self.has_failed:
             try:
+                if self._graph is not None:
+                    return self._run(self._graph, inputs)
                 with warnings.catch_warnings(action="ignore"):
-                    graph = _compile(function, inputs, model)
-                    outputs = self._run(graph, inputs)
+                    self._graph = _compile(function, inputs, model)
+                    return self._run(self._graph, inputs)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # any real fault shows again, with its own traceback, in the uncompiled run
                 log.info("Running uncompiled: %s", error)
                 self.has_failed = True
-            else:
-                self._graph = graph
-                return outputs
         return function(inputs)
 
     @staticmethod
