@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import medrobust as mr
-from medrobust.bounds import certify as margins
-from medrobust.bounds.bab import relu_split as unit_splits
+from medrobust.bounds.bab.relu_split import ReluSplit
+from medrobust.bounds.bounded_model import BoundedModel
 from medrobust.models.margin import margin
 from medrobust.oom import scaled_batch_size
 from tests.helpers import Cramped, batch, linear
@@ -28,7 +28,7 @@ def test_no_room_at_all_is_an_error_and_not_survival():
 def test_a_bound_goes_on_in_smaller_batches(trained, phantoms, monkeypatch, method):
     x, y = (tensor[:12] for tensor in phantoms.tensors())
     expected = mr.bounds.margin(trained, x, y, THREAT, method, slopes="crown", steps=3)
-    region, sizes = margins.BoundedModel._region, []
+    region, sizes = BoundedModel.region, []
 
     def cramped(self, x, threat):
         sizes.append(len(x))
@@ -36,7 +36,7 @@ def test_a_bound_goes_on_in_smaller_batches(trained, phantoms, monkeypatch, meth
             raise torch.OutOfMemoryError
         return region(self, x, threat)
 
-    monkeypatch.setattr(margins.BoundedModel, "_region", cramped)
+    monkeypatch.setattr(BoundedModel, "region", cramped)
     found = mr.bounds.margin(trained, x, y, THREAT, method, slopes="crown", steps=3)
     assert sizes[0] == 12
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
@@ -48,7 +48,7 @@ def test_branching_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
     x, y, threat = torch.rand(1, 10), torch.zeros(1, dtype=torch.long), mr.Threat(0.4)
     least = margin(net(mr.attacks.pgd(net, x.repeat(500, 1), y.repeat(500), threat, 50)), y.repeat(500)).min()
     net[-1].bias[0] -= least - 0.2 * (least - mr.bounds.margin(net, x, y, threat)[0])  # true, but only just
-    step, refusals = unit_splits.ReluSplit.step, []
+    step, refusals = ReluSplit.step, []
 
     def cramped(self):
         result = step(self)
@@ -57,7 +57,7 @@ def test_branching_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
             raise torch.OutOfMemoryError
         return result
 
-    monkeypatch.setattr(unit_splits.ReluSplit, "step", cramped)
+    monkeypatch.setattr(ReluSplit, "step", cramped)
     bound = mr.bounds.margin(net, x, y, threat, "complete")
     assert 0 < bound <= margin(net(mr.attacks.pgd(net, x, y, threat, 50)), y)
     assert len(refusals) == 2

@@ -1,50 +1,50 @@
-"""A limit that searches check between steps: in time, or in iterations so that every run stops at the same place."""
+"""A limit that searches check between steps: in seconds, or in iterations so that every run stops at the same place."""
 
 import math
 import time
 
-SECONDS_PER_ITERATION = 2**-8  # about what one takes; a power of two, so that sums are exact
+ITERATIONS_PER_SECOND = 256  # roughly, for planning; a power of two, so that converting is exact
 
 
 class Clock:
+    """Measures seconds. Deadlines that share a clock share its count of iterations."""
+
+    iterations = 0
+    units_per_second = 1
+
     def now(self) -> float:
         return time.monotonic()
 
-    def tick(self) -> None:
-        """An iteration has been made."""
 
+class IterationClock(Clock):
+    """Measures iterations."""
 
-class CountingClock(Clock):
-    """It moves only with the iterations."""
-
-    _now = 0.0
+    units_per_second = ITERATIONS_PER_SECOND
 
     def now(self) -> float:
-        return self._now
-
-    def tick(self) -> None:
-        self._now += SECONDS_PER_ITERATION
+        return self.iterations
 
 
 class Deadline:
-    def __init__(self, seconds: float | None = None, clock: Clock | None = None) -> None:
-        self._clock = clock or Clock()
-        self._start = self._clock.now()
-        self._end = math.inf if seconds is None else self._start + seconds
+    """`limit`, `spent` and `left` are in the clock's unit. A limit of None never passes."""
+
+    def __init__(self, limit: float | None = None, clock: Clock | None = None) -> None:
+        self.clock = clock or Clock()
+        self._start = self.clock.now()
+        self._end = math.inf if limit is None else self._start + limit
 
     @property
     def spent(self) -> float:
-        return self._clock.now() - self._start
+        return self.clock.now() - self._start
 
     @property
     def left(self) -> float:
-        return max(0.0, self._end - self._clock.now())
+        return max(0.0, self._end - self.clock.now())
 
-    @property
-    def has_passed(self) -> bool:
-        """Searches ask once in each iteration, which is how those are counted."""
-        self._clock.tick()
+    def tick(self) -> bool:
+        """Count one iteration, and say whether the deadline has now passed."""
+        self.clock.iterations += 1
         return self.left == 0
 
-    def within(self, seconds: float) -> "Deadline":
-        return Deadline(min(self.left, seconds), self._clock)
+    def within(self, limit: float) -> "Deadline":
+        return Deadline(min(self.left, limit), self.clock)

@@ -14,7 +14,7 @@ from medrobust.auditing.sanity import gradient_masking as escalation
 from medrobust.auditing.stages.certify import Cascade
 from medrobust.auditing.state import SoundnessError
 from medrobust.bounds.bab.solve import Answer
-from medrobust.bounds.certify import BoundedModel
+from medrobust.bounds.certifiers import CROWN, IBP, BranchAndBound
 from tests.helpers import always, unproved
 
 LEVEL = 1 / 255
@@ -51,9 +51,9 @@ def prove_falsely(monkeypatch):
     """Makes every bound a proof up to some ε, and turns off the sampled check of bounds against perturbations."""
 
     def up_to(largest):
-        for name in ("interval", "linear"):
-            monkeypatch.setattr(BoundedModel, name, lambda self, x, y, threat, **_: largest + 1e-9 - threat.eps)
-        monkeypatch.setattr(BoundedModel, "complete", lambda *_: Answer(-1.0))
+        for certifier in (IBP, CROWN):
+            monkeypatch.setattr(certifier, "bound", lambda self, model, x, y, threat, _: largest + 1e-9 - threat.eps)
+        monkeypatch.setattr(BranchAndBound, "search", lambda *_: Answer(-1.0))
         monkeypatch.setattr(Cascade, "_cross_check", lambda *_: None)
 
     return up_to
@@ -104,7 +104,7 @@ def test_the_grey_level_attack_stops_it(broken_only_above_one_level, prove_false
 
 def test_a_counterexample_from_branching_stops_it(weak_attacks, prove_falsely, monkeypatch):
     prove_falsely(0.02)
-    monkeypatch.setattr(BoundedModel, "complete", lambda self, x, *_: Answer(-1.0, x - 0.015))
+    monkeypatch.setattr(BranchAndBound, "search", lambda self, model, x, *_: Answer(-1.0, x - 0.015))
     with pytest.raises(SoundnessError, match=r"broken \(branching\)"):
         mr.audit(*problem(0.01), [0.02, 0.04], attacks="fgsm", iterations=100)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import medrobust as mr
 from medrobust.auditing.state import SoundnessError
-from medrobust.bounds.certify import BoundedModel
+from medrobust.bounds.certifiers import CROWN, BranchAndBound
 from tests.bounds.zoo import perceptron, solver_margin
 from tests.report.test_report import Page
 
@@ -47,14 +47,14 @@ def test_a_budget_that_runs_out_leaves_images_open_and_says_so(trained, phantoms
 
 
 def test_a_bound_that_contradicts_an_attack_stops_the_run(problem, monkeypatch):
-    linear = BoundedModel.linear
-    monkeypatch.setattr(BoundedModel, "linear", lambda *arguments, **named: linear(*arguments, **named) + 10)
+    bound = CROWN.bound
+    monkeypatch.setattr(CROWN, "bound", lambda *arguments: bound(*arguments) + 10)
     with pytest.raises(SoundnessError):
         mr.audit(*problem, GRID, iterations=5000)
 
 
 def test_a_resnet_is_given_up_at_once_with_the_reason(tmp_path, monkeypatch):
-    monkeypatch.delattr(BoundedModel, "complete")
+    monkeypatch.delattr(BranchAndBound, "search")
     model, x = mr.Classifier("resnet18", ["0", "1"], size=64, channels=1).eval(), torch.rand(4, 1, 64, 64)
     for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
         nn.init.ones_(norm.weight)

@@ -4,12 +4,14 @@ import torch
 from torch import nn
 
 import medrobust as mr
-from medrobust.bounds.certify import BoundedModel
+from medrobust.bounds.bounded_model import BoundedModel
+from medrobust.bounds.certifiers import BranchAndBound
 from medrobust.bounds.crown import intermediate as linear
 from medrobust.bounds.crown import patches as frame
 from medrobust.bounds.lagrangian import lagrangian
 from medrobust.bounds.region import Region
-from medrobust.models.margin import margin
+from medrobust.deadline import Deadline
+from medrobust.models.margin import margin, margin_spec
 from tests.bounds import zoo
 from tests.helpers import linear as linear_model
 
@@ -31,7 +33,9 @@ def test_zero_multipliers_are_textbook_interval_bounds(seed):
     prover = BoundedModel(model, x)
     boxes = linear.interval_boxes(prover.graph, Region.around(x, mr.Threat(0.1), clip=True))
     zeros = {i: torch.zeros(1, 3, node.size).double() for i, node in enumerate(prover.graph.nodes)}
-    assert float(lagrangian(prover.graph, boxes, prover._leads(y), zeros).min()) == pytest.approx(expected, abs=1e-9)
+    assert float(lagrangian(prover.graph, boxes, margin_spec(y, 4, x.dtype), zeros).min()) == pytest.approx(
+        expected, abs=1e-9
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -52,7 +56,7 @@ def test_complete_agrees_with_a_milp_on_either_side_of_zero(widths, seed):
     assert 0 < mr.bounds.margin(model, x, y, mr.Threat(0.3), "complete") <= 1e-4 + 1e-6
 
     model[-1].bias.data[y] -= 2e-4
-    answer = BoundedModel(model, x).complete(x, y, mr.Threat(0.3), linear.Deadline())
+    answer = BranchAndBound().search(BoundedModel(model, x), x, y, mr.Threat(0.3), Deadline())
     assert answer.bound <= -1e-4 + 1e-6
     assert margin(model(answer.counterexample), y) <= 0
     assert (answer.counterexample - x).abs().max() <= 0.3
@@ -96,10 +100,10 @@ def test_windows_and_chunks_do_not_change_the_bound(name, norm, monkeypatch):
     def bound():
         return mr.bounds.margin(model, x, y, mr.Threat(0.05, norm), slopes="wong-kolter", outputs="logits")
 
-    monkeypatch.setattr(linear, "cheapest_frame", frame.whole_field)
+    monkeypatch.setattr(linear, "cheapest_field", frame.whole_field)
     expected = bound()
     monkeypatch.setattr(
-        linear, "cheapest_frame", lambda g, n: frame._frame(g, n, local=True) or frame.whole_field(g, n)
+        linear, "cheapest_field", lambda g, n: frame._frame(g, n, local=True) or frame.whole_field(g, n)
     )
     monkeypatch.setitem(linear.CHUNK, "cpu", 20_000)
     assert torch.allclose(bound(), expected, 1e-9, 1e-9)

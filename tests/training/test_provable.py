@@ -4,13 +4,15 @@ import pytest
 import torch
 
 import medrobust as mr
-from medrobust.bounds.certify import BoundedModel
+from medrobust.bounds.bounded_model import BoundedModel
+from medrobust.bounds.certifiers import LearnedDual
 from medrobust.bounds.crown.backward import BackwardBounds
 from medrobust.bounds.crown.intermediate import interval_boxes
 from medrobust.bounds.crown.patches import whole_field
 from medrobust.bounds.lagrangian import lagrangian
+from medrobust.deadline import Deadline
 from medrobust.models.architectures import PROVABLE
-from medrobust.models.margin import margin
+from medrobust.models.margin import margin, margin_spec
 from medrobust.models.storage.file import weights_digest
 
 THREAT = mr.Threat(2 / 255)
@@ -58,14 +60,15 @@ def test_the_verifier_is_saved_and_the_audit_uses_it(phantoms, pvt_folder):
 def test_the_learned_bound_is_the_dual_at_the_multipliers_that_follow_from_its_slopes(phantoms, pvt_folder):
     model, (x, y) = mr.load_model(pvt_folder / "model.safetensors"), phantoms.split("test").tensors()
     prover, multipliers = BoundedModel(model, x), {}
-    graph, rows = prover.graph, prover._leads(y)
-    boxes, frame = interval_boxes(graph, prover._region(x, THREAT)), whole_field(graph, graph.output)
+    graph, rows = prover.graph, margin_spec(y, prover.classes, torch.float64)
+    boxes, frame = interval_boxes(graph, prover.region(x, THREAT)), whole_field(graph, graph.output)
     slopes, relaxed = (
         prover.verifier(BackwardBounds(graph, frame, boxes, sound=False), rows.float()),
         BackwardBounds(graph, frame, boxes, sound=True),
     )
     relaxed.finish(relaxed.begin(rows, multipliers), slopes.double(), multipliers)
-    assert torch.allclose(lagrangian(graph, boxes, rows, multipliers)[:, 0], prover.learned(x, y, THREAT), atol=1e-4)
+    learned = LearnedDual().bound(prover, x, y, THREAT, Deadline())
+    assert torch.allclose(lagrangian(graph, boxes, rows, multipliers)[:, 0], learned, atol=1e-4)
 
 
 @pytest.mark.parametrize("value", [1e30, -1e30, float("nan")])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from medrobust.deadline import SECONDS_PER_ITERATION, Clock, CountingClock, Deadline
+from medrobust.deadline import ITERATIONS_PER_SECOND, Clock, Deadline, IterationClock
 from medrobust.progress import duration
 
 
@@ -19,10 +19,11 @@ class Budget(NamedTuple):
         return 2 if self.is_counted else torch.get_num_threads()
 
     def deadline(self, seconds: float) -> Deadline:
-        return Deadline(seconds, CountingClock() if self.is_counted else Clock())
+        clock = IterationClock() if self.is_counted else Clock()
+        return Deadline(seconds * clock.units_per_second, clock)
 
     def ran_out(self, left_open: int) -> str:
         size, option = duration(self.seconds), "--budget"
         if self.is_counted:
-            size, option = f"{self.seconds / SECONDS_PER_ITERATION:,.0f} iterations", "--iterations"
+            size, option = f"{self.seconds * ITERATIONS_PER_SECOND:,.0f} iterations", "--iterations"
         return f"The budget of {size} ran out with {left_open} images open; {option} sets it."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from medrobust.attacks import ATTACKS
 from medrobust.attacks.base import AttackOptions
 from medrobust.auditing.budget import Budget
-from medrobust.deadline import SECONDS_PER_ITERATION
+from medrobust.deadline import ITERATIONS_PER_SECOND
 from medrobust.errors import InputError, require_choice, require_positive
 from medrobust.threats import Threat, parse_eps
 
@@ -60,7 +60,7 @@ class AuditConfig:
 
     def budget_for(self, images: int) -> Budget:
         if self.iterations:
-            return Budget(self.iterations * SECONDS_PER_ITERATION, is_counted=True)
+            return Budget(self.iterations / ITERATIONS_PER_SECOND, is_counted=True)
         return Budget(max(30.0, 0.1 * images) if self.budget is None else self.budget)
 
     def passes(self, attack: str) -> int:

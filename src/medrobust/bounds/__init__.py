@@ -1,7 +1,8 @@
 """Bounds: each holds for every perturbation, and so can prove that a model is robust."""
 
+from medrobust.bounds.certifiers import Certifier, register_certifier
 from medrobust.bounds.certify import margin
 from medrobust.bounds.graph.trace import UnboundableError
 from medrobust.bounds.smoothing import Smoothed, smooth
 
-__all__ = ["Smoothed", "UnboundableError", "margin", "smooth"]
+__all__ = ["Certifier", "Smoothed", "UnboundableError", "margin", "register_certifier", "smooth"]

@@ -12,18 +12,19 @@ from medrobust.auditing.stages.attack import Attacker
 from medrobust.auditing.stages.rounding import unrounded_margin
 from medrobust.auditing.stages.sweeps import Sweeps
 from medrobust.auditing.state import SoundnessError, Witness
-from medrobust.bounds.certify import BoundedModel
+from medrobust.bounds.bounded_model import BoundedModel
+from medrobust.bounds.certifiers import CompleteCertifier, audit_certifiers
 from medrobust.bounds.graph.trace import UnboundableError
 from medrobust.engine import Exact
 from medrobust.models.margin import margin
 from medrobust.progress import Progress, duration
+from medrobust.threats import Threat
 
 __all__ = ["Cascade", "SoundnessError"]
 
 _PILOT_IMAGES = 2
 _MOST_CHECKED = 8
 _HOPELESS = 10  # a bound this many clean margins below zero
-_DEAR = ("rub", "optimised")
 # A block cannot pass what it leaves of its share on to another, so none is small.
 _LEAST_SECONDS_PER_BLOCK = 30
 _LEAST_IMAGES_PER_BLOCK = 16
@@ -39,16 +40,19 @@ class Cascade:
         self._has_given_up = not budget.seconds
         if self._has_given_up:
             return
-        findings.provers = np.full((len(findings.cases), len(findings.grid)), "", "U9")
+        prover, self._linear_seconds = BoundedModel(model, like), 1.0
+        certifiers = audit_certifiers(prover, Threat(settings.eps[-1], settings.norm))
+        findings.provers = np.full((len(findings.cases), len(findings.grid)), "", f"U{max([9, *map(len, certifiers)])}")
         try:
-            prover = BoundedModel(model, like)
+            _ = prover.graph
         except UnboundableError as error:
-            self._give_up(str(error))
-            return
-        self._linear_seconds = seconds = pieces.once(lambda: prover.linear_seconds(like.device, budget.threads))
-        self._can_branch = seconds < budget.seconds / 4
-        price = seconds if self._can_branch else None
-        self._sweeps = partial(Sweeps, prover, attacker, price, progress=progress)
+            findings.proof_notes.append(str(error))
+            self._has_given_up, self._can_branch = not certifiers, True
+        else:
+            self._linear_seconds = pieces.once(lambda: prover.crown_seconds(budget.threads))
+            self._can_branch = self._linear_seconds < budget.seconds / 4
+        self._certifiers = {name: c for name, c in certifiers.items() if self._can_branch or not c.needs_crown}
+        self._sweeps = partial(Sweeps, prover, attacker, self._certifiers, budget.threads, progress=progress)
 
     def run(self, *, cheap_only: bool) -> None:
         """Goes on from the last call. The cheap stages alone get at most half of the budget."""
@@ -57,18 +61,25 @@ class Cascade:
         findings, allowed = self._findings, max(1e-3, self._left / 2 if cheap_only else self._left)
         fresh, self._checked = findings.witnesses[self._checked :], len(findings.witnesses)
         reasons, spent = self._pieces.once(partial(self._pilot, fresh, allowed))
-        if not self._finished and all(hopeless := [reasons[name] for name in reasons if name != "optimised"]):
+        certifiers = self._certifiers
+        hopeless, dear = (
+            [reasons[n] for n in reasons if certifiers[n].is_piloted],
+            {n for n in reasons if not certifiers[n].is_cheap},
+        )
+        if not self._finished and hopeless and all(hopeless):
             self._give_up(hopeless[-1])
             return
-        names = [n for n in reasons if (n == "linear" or not reasons[n]) and not (cheap_only and n in _DEAR)]
+        names = [
+            n for n in reasons if (certifiers[n].runs_if_hopeless or not reasons[n]) and not (cheap_only and n in dear)
+        ]
 
         # In random order, so that a budget that runs out does not favour one class.
         rows, allowed = np.random.default_rng(0).permutation(findings.open_rows), max(0, allowed - spent)
         least = max(_LEAST_SECONDS_PER_BLOCK, 4 * self._linear_seconds * self._can_branch)
         blocks = np.array_split(rows, max(1, min(len(rows) // _LEAST_IMAGES_PER_BLOCK, int(allowed / least))))
-        share, branches = allowed / len(blocks), self._can_branch and not cheap_only
+        share, branches = allowed / len(blocks), not cheap_only
         finished, spends = zip(*self._pieces.each(partial(self._prove, names, branches, share), blocks), strict=True)
-        self._finished |= set(reasons).difference(names, _DEAR) | set(names).intersection(*finished)
+        self._finished |= set(reasons).difference(names, dear) | set(names).intersection(*finished)
         self._left -= spent + sum(min(share, spend) for spend in spends)
 
         if not cheap_only and (left_open := len(findings.open_rows)):
@@ -89,9 +100,10 @@ class Cascade:
             sweeps.sweep(name, rows)
             if deadline.left:
                 finished.append(name)
-        if branches:
-            sweeps.branch(rows)
-        return finished, deadline.spent
+        for name, certifier in self._certifiers.items():
+            if branches and isinstance(certifier, CompleteCertifier):
+                sweeps.branch(name, certifier, rows)
+        return finished, deadline.spent / deadline.clock.units_per_second
 
     def _pilot(self, witnesses: list[Witness], seconds: float) -> tuple[dict[str, str], float]:
         """For each method that is still to run, why it is hopeless, or "". Also what finding that out has cost."""
@@ -99,9 +111,13 @@ class Cascade:
         witnesses = witnesses[::-1]  # the latest attacks are the strongest
         if witnesses := witnesses[: int(np.clip(self._budget.seconds / 50 / self._linear_seconds, 1, _MOST_CHECKED))]:
             self._cross_check(sweeps, witnesses)
-        names = [name for name in sweeps.methods if name not in self._finished]
-        reasons = {name: "" if name == "optimised" else self._why_hopeless(sweeps, name) for name in names}
-        return reasons, sweeps.deadline.spent
+        names = [
+            n for n, c in self._certifiers.items() if n not in self._finished and not isinstance(c, CompleteCertifier)
+        ]
+        reasons = {
+            name: self._why_hopeless(sweeps, name) if self._certifiers[name].is_piloted else "" for name in names
+        }
+        return reasons, sweeps.deadline.spent / sweeps.deadline.clock.units_per_second
 
     def _why_hopeless(self, sweeps: Sweeps, name: str) -> str:
         """Judged on the easiest cases: the images with the widest margins, at the smallest ε."""
@@ -121,11 +137,11 @@ class Cascade:
         """Bound some broken images. No bound may exceed the margin of the perturbation that broke the image."""
         rows, eps, points, _ = zip(*witnesses, strict=True)
         x, y, threat = sweeps.batch(np.array(rows), np.array(eps))
-        attacked, methods = torch.from_numpy(np.stack(points)).to(x.device), sweeps.methods
-        found = [method.bound(x, y, threat) for name, method in methods.items() if name not in ("linear", "optimised")]
-        if "linear" in methods:
-            deadline = sweeps.deadline.within(sweeps.deadline.left / 10)
-            found.append(sweeps.prover.linear(x, y, threat, "optimised", deadline))
+        attacked, deadline = torch.from_numpy(np.stack(points)).to(x.device), sweeps.deadline
+        checked = [certifier for certifier in self._certifiers.values() if certifier.is_cross_checked]
+        found = [c.bound(sweeps.prover, x, y, threat, deadline.within(deadline.left / 10)) for c in checked]
+        if not found:
+            return
         bounds = torch.stack(found).amax(0)
         if (bounds > margin(Exact(self._model)(attacked), y)).any():
             # The model's own float32 rounding can do that much. In float64 it cannot.

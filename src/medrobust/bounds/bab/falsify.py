@@ -17,7 +17,7 @@ def falsify(query: Query, starts: Tensor, clauses: Tensor, steps: int, deadline:
             safety = query.safety(query.graph.single(points), clauses)
             (gradient,) = torch.autograd.grad(safety.sum(), points)
         points = points.detach()
-        if (found := query.counterexample(points, safety.detach())) is not None or deadline.has_passed:
+        if (found := query.counterexample(points, safety.detach())) is not None or deadline.tick():
             return found
         momentum.lerp_(gradient.nan_to_num_(), 0.3)
         points = region.step(points, -momentum, 0.5 * 0.004 ** (step / steps))

@@ -149,7 +149,7 @@ class ReluSplit:
 
     def _settle(self, leaf: _Domains) -> Tensor | None:
         """Close a domain that cannot be split, or else return its worst point."""
-        if self._deadline.has_passed:
+        if self._deadline.tick():
             self._stack.push(leaf)
             return None
         solution = solve_leaf(self._relax(leaf, sound=True), leaf.clause[0])

@@ -40,7 +40,7 @@ def branch_and_bound(query: Query, deadline: Deadline) -> Answer:
         boxes = linear_boxes(graph, query.region, timed, boxes)
         bounds = bounds.maximum(query.safety(output_bounds(graph, boxes, outputs, timed), query.clauses))
         bound, rest = float(bounds.min()), replace(query, clauses=query.clauses[bounds <= 0])
-        if bound > 0 or deadline.has_passed:
+        if bound > 0 or deadline.tick():
             return Answer(bound)
         if is_first and (found := _attack(rest, deadline)) is not None:
             return Answer(bound, found)
@@ -66,7 +66,7 @@ def _choose_search(query: Query, boxes: IntermediateBounds, deadline: Deadline) 
 def _branch(search: Search, query: Query, deadline: Deadline) -> Tensor | None:
     """Until no domain is open, time is up, or there is a counterexample to return."""
     region, steps, next_attack = query.region.mapped(Tensor.float, slice(None)), 0, 4
-    while len(search) and not deadline.has_passed:
+    while len(search) and not deadline.tick():
         points, clauses = search.step()
         steps += 1
         if not len(points):

@@ -66,7 +66,7 @@ def ascend(
             if mixer:
                 best.rows.lerp_(rows, better)
             torch.maximum(best.estimate, estimate, out=best.estimate)
-        if step == schedule.steps or deadline.has_passed:
+        if step == schedule.steps or deadline.tick():
             break
         values = relaxed.follow(finished, gradient, to_target=mixer is not None)
         optimiser.step(gradient, schedule.rate(step), step)

@@ -141,7 +141,7 @@ def _tighten(
     bound = partial(checkpoint, bound_rows, use_reentrant=False) if boxes.lower[node].requires_grad else bound_rows
     so_far = boxes[:]
     for sites, part in _chunks(wanted.sum(1), frame):
-        if effort.deadline.has_passed:
+        if effort.deadline.tick():
             break
         # Sites with fewer ends than the chunk's most are filled up with other ends, which can only help.
         chosen = wanted[sites].byte().sort(dim=1, descending=True, stable=True).indices[:, part]

@@ -74,7 +74,7 @@ def verify_property(network: Path, specification: Path, deadline: Deadline, devi
                     return Verdict("sat", inputs, model.reference(inputs))
                 if not answer.bound > 0:
                     left.append(case)
-                if deadline.has_passed and (left or case is not cases[-1]):
+                if deadline.tick() and (left or case is not cases[-1]):
                     return Verdict("timeout")
             cases = left
     return Verdict("unknown" if cases else "unsat")

@@ -1,0 +1,80 @@
+"""A classifier in the form that certifiers take."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from medrobust.bounds.crown.intermediate import CHUNK
+from medrobust.bounds.crown.patches import cheapest_field
+from medrobust.bounds.graph.graph import Graph
+from medrobust.bounds.graph.trace import UnboundableError, read_graph
+from medrobust.bounds.learned_dual import LearnedVerifier, attached_verifier
+from medrobust.bounds.region import Region
+from medrobust.devices import full_precision
+from medrobust.engine import Exact
+from medrobust.models.margin import margin_spec
+from medrobust.oom import scaled_batch_size
+from medrobust.threats import Threat
+
+_WORK_PER_SECOND = {"cpu": 2e10, "cuda": 2e12}
+
+
+class BoundedModel:
+    """A classifier, traced at most once, and only if a certifier asks for its graph.
+
+    `module` is the classifier itself, and `reference` runs it in evaluation mode and full precision.
+    """
+
+    def __init__(self, module: nn.Module, example: Tensor, *, clip: bool = True) -> None:
+        self.module, self.reference, self.clip = module, Exact(module), clip
+        self._example, self.device = example, example.device
+
+    @cached_property
+    def _traced(self) -> Graph | UnboundableError:
+        try:
+            return read_graph(self.module, self._example)
+        except UnboundableError as error:
+            return error
+
+    @property
+    def graph(self) -> Graph:
+        """Raises UnboundableError if the classifier cannot be traced."""
+        if isinstance(self._traced, UnboundableError):
+            raise self._traced
+        return self._traced
+
+    @cached_property
+    def verifier(self) -> LearnedVerifier | None:
+        return attached_verifier(getattr(self.module, "attachments", {}), self.graph)
+
+    @property
+    def classes(self) -> int:
+        return self.graph.nodes[-1].size
+
+    def batch_size(self) -> int:
+        sizes = [node.size for node in self.graph.nodes]
+        values = sum(sizes) + self.classes * max(sizes[-3:])  # intermediate bounds, and the spec at the head
+        return scaled_batch_size(CHUNK[self.device.type] // values)
+
+    def crown_seconds(self, threads: int) -> float:
+        """Roughly what CROWN takes for one image, if half of the neurons are unstable."""
+        graph = self.graph
+        sources = {graph.nodes[number].inputs[0] for number in graph.activations} | {graph.output}
+        work = sum(graph.nodes[node].size * cheapest_field(graph, node).work for node in sources)
+        return work / (_WORK_PER_SECOND[self.device.type] * (1 if self.device.type == "cuda" else threads))
+
+    def region(self, x: Tensor, threat: Threat) -> Region:
+        return Region.around(self.graph.flatten(x).double(), threat, clip=self.clip)
+
+    def bound_margins(
+        self, bound: Callable[[Region, Tensor], Tensor], x: Tensor, y: Tensor, threat: Threat, size: int | None = None
+    ) -> Tensor:
+        """Each image's least `bound(region, spec)` over the rival classes, in batches of `size`."""
+        found = []
+        with full_precision(x.device):
+            for batch in torch.arange(len(x), device=x.device).split(size or self.batch_size()):
+                spec = margin_spec(y[batch], self.classes, torch.float64)
+                found.append(bound(self.region(x[batch], threat.select(batch)), spec).amin(1))
+        return torch.cat(found)

@@ -1,0 +1,318 @@
+"""The certifiers, and the one registry through which `margin` and the audit find them.
+
+A certifier subclasses `Certifier`, is decorated with `@register_certifier(name)`, declares what differs from the
+defaults, and writes `bound(model, x, y, threat, deadline)`, where `model` is a `BoundedModel`.
+
+`margin(method=name)` builds `CERTIFIERS[name].for_margin(options)`, and calls `require_applies` and then `bound`.
+
+An audit takes `audit_certifiers(model, threat)`: those that apply, in order, by the name that its `by` column shows.
+If `model.graph` raises UnboundableError, those are the ones that need no graph. The audit then
+
+- drops those that `needs_crown`, if `model.crown_seconds(threads)` is beyond its budget;
+- checks those that `is_cross_checked` against its attacks;
+- tries those that `is_piloted` on the easiest images, drops the hopeless ones unless they `runs_if_hopeless`, and
+  gives up if all are hopeless;
+- sweeps the images with each, in batches sized by `seconds` and `batch_size`: those that `is_cheap` before the dear
+  attacks, and the others after them;
+- ends with the `CompleteCertifier`s, whose `search` takes one image and may return a counterexample.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar, NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from medrobust.bounds.bab.query import Query
+from medrobust.bounds.bab.solve import Answer, branch_and_bound
+from medrobust.bounds.bounded_model import BoundedModel
+from medrobust.bounds.crown.intermediate import SLOPES, CrownConfig, interval_boxes, linear_boxes, output_bounds
+from medrobust.bounds.graph.trace import UnboundableError
+from medrobust.bounds.lagrangian import interval_bounds, lagrangian, optimised_dual
+from medrobust.bounds.region import Region
+from medrobust.bounds.rub import Corners
+from medrobust.deadline import Deadline
+from medrobust.devices import full_precision
+from medrobust.errors import InputError
+from medrobust.models.margin import margin, margin_spec
+from medrobust.oom import scaled_batch_size
+from medrobust.threats import Threat
+
+_BATCH_WITHOUT_GRAPH = 64
+_SECONDS_PER_CORNER_NEURON = 3e-8
+
+
+class CertifierOptions(NamedTuple):
+    """What `margin` lets the user say about its certifier."""
+
+    slopes: str = "optimised"
+    steps: int = 200
+
+
+class Certifier:
+    """A sound lower bound on the margin. Subclass it, write `bound`, and declare what differs from these defaults."""
+
+    needs_graph: ClassVar[bool] = True
+    """Whether it reads `model.graph`. If not, it also runs on models that cannot be traced."""
+    needs_norm: ClassVar[str | None] = None
+    """The one ball that it bounds, if there is one."""
+    needs_verifier: ClassVar[bool] = False
+    """Whether the model must have been saved with a learned verifier."""
+    needs_crown: ClassVar[bool] = False
+    """Whether it costs at least a CROWN bound, so that an audit that cannot afford those leaves it out."""
+    order: ClassVar[int | None] = 60
+    """Its place in an audit, lowest first. None if audits do not use it."""
+    reported_as: ClassVar[str | None] = None
+    """What an audit's `by` column calls it, if not its registered name."""
+    is_cheap: ClassVar[bool] = False
+    """Whether an audit runs it before the dear attacks, which the images that it proves are then spared."""
+    is_piloted: ClassVar[bool] = True
+    """Whether an audit first tries it on the easiest images, to see if it is hopeless."""
+    runs_if_hopeless: ClassVar[bool] = False
+    """Whether it runs even so, as long as some other certifier is not hopeless."""
+    is_cross_checked: ClassVar[bool] = True
+    """Whether an audit checks its bounds against the margins that attacks have reached."""
+
+    @classmethod
+    def for_margin(cls, options: CertifierOptions) -> Self:
+        """Build the certifier for `margin`. An audit builds it without arguments.
+
+        Args:
+            options: The `slopes` and `steps` that `margin` was given.
+
+        Returns:
+            The certifier.
+        """
+        return cls()
+
+    def require_applies(self, model: BoundedModel, threat: Threat) -> None:
+        """Refuse a model or a threat that it cannot bound.
+
+        Args:
+            model: The classifier.
+            threat: The ball.
+
+        Raises:
+            UnboundableError: If it needs a graph, and the model has none that it can use.
+            InputError: If it needs another norm, or a learned verifier.
+        """
+        if self.needs_graph:
+            _ = model.graph
+        if not threat.is_in(self.needs_norm):
+            needed = str(self.needs_norm).capitalize()
+            raise InputError(f"{type(self).__name__} bounds the {needed} ball, not the {threat.symbol} ball.")
+        if self.needs_verifier and model.verifier is None:
+            raise InputError("The model has no verifier. Train it with pvt, or fit one with the method verifier.")
+
+    def seconds(self, model: BoundedModel, threads: int) -> float:
+        """Estimate the cost, by which an audit sizes its batches.
+
+        Args:
+            model: The classifier.
+            threads: The CPU threads to plan with.
+
+        Returns:
+            Roughly the seconds for one image. Zero stands for a few forward passes.
+        """
+        return 0.0
+
+    def batch_size(self, model: BoundedModel) -> int:
+        """Limit an audit's batches to what fits in memory.
+
+        Args:
+            model: The classifier.
+
+        Returns:
+            The most images for one call of `bound`.
+        """
+        return model.batch_size() if self.needs_graph else scaled_batch_size(_BATCH_WITHOUT_GRAPH)
+
+    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
+        """Bound each image's margin from below, over the whole ball.
+
+        Args:
+            model: The classifier: `model.module` is the network, and `model.graph` its trace.
+            x: Images.
+            y: Their classes.
+            threat: The ball, with one radius or one for each image.
+            deadline: A search calls `deadline.tick()` in each iteration, and stops when that returns True.
+
+        Returns:
+            Float64 bounds, (N,), which hold wherever the deadline stopped the search. Above zero proves an image.
+        """
+        raise NotImplementedError
+
+
+class CompleteCertifier(Certifier):
+    """One that can go on to decide an image. `margin` calls `search` on the images that `bound` leaves open."""
+
+    is_piloted = is_cross_checked = False
+
+    def search(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Answer:
+        """For a batch of one. A counterexample is an image, judged on the model itself."""
+        raise NotImplementedError
+
+
+CERTIFIERS: dict[str, type[Certifier]] = {}
+"""Every certifier, by name."""
+
+C = TypeVar("C", bound=type[Certifier])
+
+
+def register_certifier(name: str) -> Callable[[C], C]:
+    """Make a certifier available to `margin` and to audits.
+
+    Args:
+        name: What `method=` and an audit's `by` column call it.
+
+    Returns:
+        A decorator for the certifier's class.
+    """
+
+    def register(certifier: C) -> C:
+        CERTIFIERS[name] = certifier
+        return certifier
+
+    return register
+
+
+def audit_certifiers(model: BoundedModel, threat: Threat) -> dict[str, Certifier]:
+    """Those that an audit can use on this model and in this norm, in order, by the name that it reports."""
+    found = {}
+    with suppress(UnboundableError):
+        _ = model.verifier  # one that was made for another network is an error, and not a reason to pass it over
+    for name, kind in sorted(CERTIFIERS.items(), key=lambda entry: entry[1].order or 0):
+        if kind.order is not None:
+            with suppress(UnboundableError, InputError):
+                (certifier := kind()).require_applies(model, threat)
+                found[kind.reported_as or name] = certifier
+    return found
+
+
+@register_certifier("interval")
+class IBP(Certifier):
+    """Interval bound propagation (Gowal et al., 2018, arXiv:1810.12715)."""
+
+    order, is_cheap = 10, True
+
+    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
+        return model.bound_margins(partial(interval_bounds, model.graph), x, y, threat)
+
+
+@register_certifier("learned")
+class LearnedDual(Certifier):
+    """The dual at the multipliers that the model's own verifier predicts (Dvijotham et al., 2018, arXiv:1805.10265)."""
+
+    order, is_cheap, needs_verifier = 20, True, True
+
+    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
+        graph, config = model.graph, CrownConfig(guess=model.verifier)
+        return model.bound_margins(
+            lambda region, spec: output_bounds(graph, interval_boxes(graph, region), spec, config), x, y, threat
+        )
+
+
+@register_certifier("dual")
+class LagrangianDual(Certifier):
+    """The Lagrangian dual over IBP's bounds, optimised for each image (Dvijotham et al., 2018, arXiv:1803.06567)."""
+
+    order = None
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+    @classmethod
+    def for_margin(cls, options: CertifierOptions) -> Self:
+        return cls(options.steps)
+
+    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
+        def bound(region: Region, spec: Tensor) -> Tensor:
+            dual = partial(optimised_dual, model.graph, interval_boxes(model.graph, region))
+            parts = spec.split(model.batch_size(), 1)
+            return torch.cat([dual(part, self.steps, deadline, model.verifier) for part in parts], 1)
+
+        return model.bound_margins(bound, x, y, threat, max(1, model.batch_size() // (model.classes - 1)))
+
+
+@register_certifier("linear")
+class CROWN(Certifier):
+    """CROWN (Zhang et al., 2018, arXiv:1811.00866). In `margin`, `slopes=` may choose other slopes."""
+
+    order, is_cheap, needs_crown, runs_if_hopeless = 30, True, True, True
+    is_cross_checked = False  # α-CROWN is, and it is the tighter
+    slopes = "crown"
+
+    @classmethod
+    def for_margin(cls, options: CertifierOptions) -> Self:
+        certifier = cls()
+        certifier.slopes = options.slopes
+        return certifier
+
+    def seconds(self, model: BoundedModel, threads: int) -> float:
+        return model.crown_seconds(threads) * (5 if self.slopes == "optimised" else 1)
+
+    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
+        guess = model.verifier if self.slopes == "optimised" else None
+        graph, config = model.graph, replace(SLOPES[self.slopes], deadline=deadline, guess=guess)
+
+        def bound(region: Region, spec: Tensor) -> Tensor:
+            boxes = linear_boxes(graph, region, config)
+            bounds = output_bounds(graph, boxes, spec, config)
+            return bounds if config.as_published else bounds.maximum(lagrangian(graph, boxes, spec, {}))
+
+        return model.bound_margins(bound, x, y, threat)
+
+
+@register_certifier("rub")
+class RUB(Certifier):
+    """The robust upper bound for an L1 ball (Bertsimas et al., 2021, arXiv:2112.09279)."""
+
+    order, needs_norm = 40, "l1"
+
+    def require_applies(self, model: BoundedModel, threat: Threat) -> None:
+        super().require_applies(model, threat)
+        Corners(model.graph)  # refuses other activations, and large networks
+
+    def seconds(self, model: BoundedModel, threads: int) -> float:
+        return Corners(model.graph).work * _SECONDS_PER_CORNER_NEURON
+
+    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
+        return model.bound_margins(Corners(model.graph).bounds, x, y, threat)
+
+
+@register_certifier("optimised")
+class AlphaCROWN(CROWN):
+    """α-CROWN: CROWN with slopes optimised for each image (Xu et al., 2021, arXiv:2011.13824)."""
+
+    order, is_cheap, is_piloted, is_cross_checked = 50, False, False, True
+    slopes = "optimised"
+
+
+@register_certifier("complete")
+class BranchAndBound(CompleteCertifier):
+    """Branch and bound (Bunel et al., 2018, arXiv:1711.00455), over ReLU splits or input splits."""
+
+    order, reported_as, needs_crown = 100, "branching", True
+
+    def require_applies(self, model: BoundedModel, threat: Threat) -> None:
+        if not model.clip and threat.within_box():
+            raise InputError("A complete search in an L2 or L1 ball needs clip=True.")
+        super().require_applies(model, threat)
+
+    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
+        return CROWN().bound(model, x, y, threat, deadline)
+
+    def search(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Answer:
+        def confirm(point: Tensor) -> Tensor | None:
+            candidate = model.graph.restore(point[None]).view(x.shape).to(x.dtype)
+            candidate = threat.confine(candidate, x) if model.clip else candidate
+            return None if margin(model.reference(candidate), y) > 0 else candidate
+
+        spec = margin_spec(y, model.classes, torch.float64)[0]
+        graph = model.graph.followed_by(spec, spec.new_zeros(len(spec)))
+        clauses = torch.eye(len(spec), dtype=torch.bool, device=x.device)
+        with full_precision(x.device):
+            return branch_and_bound(Query(graph, model.region(x, threat), clauses, confirm), deadline)
