@@ -44,14 +44,14 @@ def peer(model, x, y, eps, method, batch):
     from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
 
     bounded, classes = BoundedModule(model.network, x[:1], device=DEVICE), torch.eye(model.outputs, device=DEVICE)
-    leads = torch.stack([(classes[label] - classes)[classes[label] == 0] for label in y])
+    specs = torch.stack([(classes[label] - classes)[classes[label] == 0] for label in y])
 
     def margins():
         parts = []
-        for images, rows in zip(x.split(batch), leads.split(batch), strict=True):
+        for images, spec in zip(x.split(batch), specs.split(batch), strict=True):
             with torch.set_grad_enabled(method != "CROWN"):
                 ball = BoundedTensor(images, PerturbationLpNorm(eps=eps))
-                parts.append(bounded.compute_bounds((ball,), C=rows, method=method, bound_upper=False)[0].detach())
+                parts.append(bounded.compute_bounds((ball,), C=spec, method=method, bound_upper=False)[0].detach())
         return torch.cat(parts).amin(1)
 
     return margins

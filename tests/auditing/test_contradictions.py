@@ -14,7 +14,7 @@ from medrobust.auditing.sanity import gradient_masking as escalation
 from medrobust.auditing.stages.certify import Cascade
 from medrobust.auditing.state import SoundnessError
 from medrobust.bounds.bab.solve import Answer
-from medrobust.bounds.certifiers import CROWN, IBP, BranchAndBound
+from medrobust.bounds.certifiers import CROWN, BranchAndBound, IBPCertifier
 from tests.helpers import always, unproved
 
 LEVEL = 1 / 255
@@ -51,7 +51,7 @@ def prove_falsely(monkeypatch):
     """Makes every bound a proof up to some ε, and turns off the sampled check of bounds against perturbations."""
 
     def up_to(largest):
-        for certifier in (IBP, CROWN):
+        for certifier in (IBPCertifier, CROWN):
             monkeypatch.setattr(certifier, "bound", lambda self, model, x, y, threat, _: largest + 1e-9 - threat.eps)
         monkeypatch.setattr(BranchAndBound, "search", lambda *_: Answer(-1.0))
         monkeypatch.setattr(Cascade, "_cross_check", lambda *_: None)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import medrobust as mr
-from medrobust.bounds.graph import linear_ops as affine
+from medrobust.bounds.graph import linear_ops
 from medrobust.models.margin import margin
 from medrobust.models.outputs import read_outputs
 from tests.bounds.zoo import SHAPE, ZOO, make
@@ -286,7 +286,7 @@ def test_radii_must_match_the_images(count):
 def test_convolutions_without_cudnn_give_the_same_bounds(name, monkeypatch):
     model, x, y = make(name, 0), torch.rand(2, *SHAPE).double(), torch.tensor([0, 1])
     expected = mr.bounds.margin(model, x, y, THREAT, slopes="crown")
-    monkeypatch.setattr(affine, "_avoids_cudnn", lambda weight: True)
+    monkeypatch.setattr(linear_ops, "_avoids_cudnn", lambda weight: True)
     torch.testing.assert_close(mr.bounds.margin(model, x, y, THREAT, slopes="crown"), expected, atol=1e-9, rtol=1e-9)
 
 

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import medrobust as mr
-from medrobust.bounds.crown.intermediate import SLOPES, interval_boxes, linear_boxes
+from medrobust.bounds.crown.intermediate import crown_boxes
+from medrobust.bounds.crown.tighten import SLOPES
 from medrobust.bounds.graph.trace import read_graph
+from medrobust.bounds.ibp import interval_boxes
 from medrobust.bounds.lagrangian import lagrangian
 from medrobust.bounds.region import Region
 from medrobust.models.margin import class_scores, margin
@@ -63,12 +65,12 @@ def test_every_box_holds_its_node_and_any_multipliers_give_a_bound(name, seed, n
     values = [
         torch.stack(node) for node in zip(*(graph.values(graph.flatten(point)) for point in corners), strict=True)
     ]
-    for boxes in (interval_boxes(graph, region), *(linear_boxes(graph, region, effort) for effort in SLOPES.values())):
+    for boxes in (interval_boxes(graph, region), *(crown_boxes(graph, region, config) for config in SLOPES.values())):
         for lower, value, upper in zip(boxes.lower, values, boxes.upper, strict=True):
             assert ((lower <= value) & (value <= upper)).all()
-    rows = torch.randn(2, 3, graph.nodes[-1].size).double()
+    spec = torch.randn(2, 3, graph.nodes[-1].size).double()
     multipliers = {i: 0.01 * torch.randn(2, 3, node.size).double() for i, node in enumerate(graph.nodes)}
-    assert (lagrangian(graph, boxes, rows, multipliers) <= torch.einsum("bsk,pbk->pbs", rows, values[-1])).all()
+    assert (lagrangian(graph, boxes, spec, multipliers) <= torch.einsum("bsk,pbk->pbs", spec, values[-1])).all()
 
 
 def exact_lead(model, x):

@@ -6,8 +6,8 @@ from torch import nn
 import medrobust as mr
 from medrobust.bounds.bounded_model import BoundedModel
 from medrobust.bounds.certifiers import BranchAndBound
-from medrobust.bounds.crown import intermediate as linear
-from medrobust.bounds.crown import patches as frame
+from medrobust.bounds.crown import patches, tighten
+from medrobust.bounds.ibp import interval_boxes
 from medrobust.bounds.lagrangian import lagrangian
 from medrobust.bounds.region import Region
 from medrobust.deadline import Deadline
@@ -30,10 +30,10 @@ def test_zero_multipliers_are_textbook_interval_bounds(seed):
     expected = (weight.clip(0) @ lower + weight.clip(max=0) @ upper + bias).min()
     assert float(mr.bounds.margin(model, x, y, mr.Threat(0.1), "interval")) == pytest.approx(expected, abs=1e-9)
 
-    prover = BoundedModel(model, x)
-    boxes = linear.interval_boxes(prover.graph, Region.around(x, mr.Threat(0.1), clip=True))
-    zeros = {i: torch.zeros(1, 3, node.size).double() for i, node in enumerate(prover.graph.nodes)}
-    assert float(lagrangian(prover.graph, boxes, margin_spec(y, 4, x.dtype), zeros).min()) == pytest.approx(
+    bounded = BoundedModel(model, x)
+    boxes = interval_boxes(bounded.graph, Region.around(x, mr.Threat(0.1), clip=True))
+    zeros = {i: torch.zeros(1, 3, node.size).double() for i, node in enumerate(bounded.graph.nodes)}
+    assert float(lagrangian(bounded.graph, boxes, margin_spec(y, 4, x.dtype), zeros).min()) == pytest.approx(
         expected, abs=1e-9
     )
 
@@ -48,7 +48,7 @@ def test_the_optimised_dual_reaches_the_linear_programme(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("widths", [(3, 12, 12, 3), (12, 10, 8, 3)], ids=["over inputs", "over units"])
+@pytest.mark.parametrize("widths", [(3, 12, 12, 3), (12, 10, 8, 3)], ids=["over inputs", "over neurons"])
 def test_complete_agrees_with_a_milp_on_either_side_of_zero(widths, seed):
     model, x, y = problem(seed, *widths)
     least = zoo.solver_margin(model, x[0], int(y), 0.3, exact=True)
@@ -62,13 +62,11 @@ def test_complete_agrees_with_a_milp_on_either_side_of_zero(widths, seed):
     assert (answer.counterexample - x).abs().max() <= 0.3
 
 
-@pytest.mark.parametrize("name", ["leaky", "sigmoid", "tanh", "max pools", "skips"])
-def test_branching_proves_what_linear_bounds_cannot(name):
-    model, x, threat = (
-        zoo.make(name, 1),
-        torch.rand(1, *zoo.SHAPE).double(),
-        mr.Threat(0.1 if " " not in name and name != "skips" else 0.02),
-    )
+@pytest.mark.parametrize(
+    ("name", "eps"), [("leaky", 0.1), ("sigmoid", 0.1), ("tanh", 0.1), ("max pools", 0.02), ("skips", 0.02)]
+)
+def test_branching_proves_what_linear_bounds_cannot(name, eps):
+    model, x, threat = zoo.make(name, 1), torch.rand(1, *zoo.SHAPE).double(), mr.Threat(eps)
     y = model(x).argmax(1)
     bound, attacked = mr.bounds.margin(model, x, y, threat), margin(model(mr.attacks.pgd(model, x, y, threat, 50)), y)
     assert attacked > bound + 1e-5
@@ -88,7 +86,7 @@ def test_a_linear_model_is_bounded_exactly_at_each_images_own_radius(method, nor
 def test_under_a_round_ball_the_first_box_has_the_rows_dual_norms():
     model, x, _ = problem(0, 20, 5, 2)
     x = 0.4 + x / 5
-    boxes = linear.interval_boxes(BoundedModel(model, x).graph, Region.around(x, mr.Threat(0.1, "l2"), clip=True))
+    boxes = interval_boxes(BoundedModel(model, x).graph, Region.around(x, mr.Threat(0.1, "l2"), clip=True))
     assert torch.allclose(boxes.upper[1] - boxes.lower[1], 0.2 * model[0].weight.norm(dim=1))
 
 
@@ -100,12 +98,12 @@ def test_windows_and_chunks_do_not_change_the_bound(name, norm, monkeypatch):
     def bound():
         return mr.bounds.margin(model, x, y, mr.Threat(0.05, norm), slopes="wong-kolter", outputs="logits")
 
-    monkeypatch.setattr(linear, "cheapest_field", frame.whole_field)
+    monkeypatch.setattr(tighten, "cheapest_field", patches.whole_field)
     expected = bound()
     monkeypatch.setattr(
-        linear, "cheapest_field", lambda g, n: frame._frame(g, n, local=True) or frame.whole_field(g, n)
+        tighten, "cheapest_field", lambda g, n: patches._field(g, n, local=True) or patches.whole_field(g, n)
     )
-    monkeypatch.setitem(linear.CHUNK, "cpu", 20_000)
+    monkeypatch.setitem(tighten.CHUNK, "cpu", 20_000)
     assert torch.allclose(bound(), expected, 1e-9, 1e-9)
 
 

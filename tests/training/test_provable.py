@@ -7,8 +7,8 @@ import medrobust as mr
 from medrobust.bounds.bounded_model import BoundedModel
 from medrobust.bounds.certifiers import LearnedDual
 from medrobust.bounds.crown.backward import BackwardBounds
-from medrobust.bounds.crown.intermediate import interval_boxes
 from medrobust.bounds.crown.patches import whole_field
+from medrobust.bounds.ibp import interval_boxes
 from medrobust.bounds.lagrangian import lagrangian
 from medrobust.deadline import Deadline
 from medrobust.models.architectures import PROVABLE
@@ -60,15 +60,15 @@ def test_the_verifier_is_saved_and_the_audit_uses_it(phantoms, pvt_folder):
 def test_the_learned_bound_is_the_dual_at_the_multipliers_that_follow_from_its_slopes(phantoms, pvt_folder):
     model, (x, y) = mr.load_model(pvt_folder / "model.safetensors"), phantoms.split("test").tensors()
     prover, multipliers = BoundedModel(model, x), {}
-    graph, rows = prover.graph, margin_spec(y, prover.classes, torch.float64)
+    graph, spec = prover.graph, margin_spec(y, prover.classes, torch.float64)
     boxes, frame = interval_boxes(graph, prover.region(x, THREAT)), whole_field(graph, graph.output)
     slopes, relaxed = (
-        prover.verifier(BackwardBounds(graph, frame, boxes, sound=False), rows.float()),
+        prover.verifier(BackwardBounds(graph, frame, boxes, sound=False), spec.float()),
         BackwardBounds(graph, frame, boxes, sound=True),
     )
-    relaxed.finish(relaxed.begin(rows, multipliers), slopes.double(), multipliers)
+    relaxed.finish(relaxed.begin(spec, multipliers), slopes.double(), multipliers)
     learned = LearnedDual().bound(prover, x, y, THREAT, Deadline())
-    assert torch.allclose(lagrangian(graph, boxes, rows, multipliers)[:, 0], learned, atol=1e-4)
+    assert torch.allclose(lagrangian(graph, boxes, spec, multipliers)[:, 0], learned, atol=1e-4)
 
 
 @pytest.mark.parametrize("value", [1e30, -1e30, float("nan")])

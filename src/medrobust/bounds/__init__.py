@@ -2,7 +2,7 @@
 
 from medrobust.bounds.certifiers import Certifier, register_certifier
 from medrobust.bounds.certify import margin
-from medrobust.bounds.graph.trace import UnboundableError
+from medrobust.bounds.graph import UnboundableError
 from medrobust.bounds.smoothing import Smoothed, smooth
 
 __all__ = ["Certifier", "Smoothed", "UnboundableError", "margin", "register_certifier", "smooth"]

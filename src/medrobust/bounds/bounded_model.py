@@ -1,20 +1,15 @@
 """A classifier in the form that certifiers take."""
 
-from collections.abc import Callable
 from functools import cached_property
 
-import torch
 from torch import Tensor, nn
 
-from medrobust.bounds.crown.intermediate import CHUNK
 from medrobust.bounds.crown.patches import cheapest_field
-from medrobust.bounds.graph.graph import Graph
-from medrobust.bounds.graph.trace import UnboundableError, read_graph
+from medrobust.bounds.crown.tighten import CHUNK
+from medrobust.bounds.graph import Graph, UnboundableError, read_graph
 from medrobust.bounds.learned_dual import LearnedVerifier, attached_verifier
 from medrobust.bounds.region import Region
-from medrobust.devices import full_precision
 from medrobust.engine import Exact
-from medrobust.models.margin import margin_spec
 from medrobust.oom import scaled_batch_size
 from medrobust.threats import Threat
 
@@ -67,14 +62,3 @@ class BoundedModel:
 
     def region(self, x: Tensor, threat: Threat) -> Region:
         return Region.around(self.graph.flatten(x).double(), threat, clip=self.clip)
-
-    def bound_margins(
-        self, bound: Callable[[Region, Tensor], Tensor], x: Tensor, y: Tensor, threat: Threat, size: int | None = None
-    ) -> Tensor:
-        """Each image's least `bound(region, spec)` over the rival classes, in batches of `size`."""
-        found = []
-        with full_precision(x.device):
-            for batch in torch.arange(len(x), device=x.device).split(size or self.batch_size()):
-                spec = margin_spec(y[batch], self.classes, torch.float64)
-                found.append(bound(self.region(x[batch], threat.select(batch)), spec).amin(1))
-        return torch.cat(found)

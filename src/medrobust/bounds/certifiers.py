@@ -3,7 +3,7 @@
 A certifier subclasses `Certifier`, is decorated with `@register_certifier(name)`, declares what differs from the
 defaults, and writes `bound(model, x, y, threat, deadline)`, where `model` is a `BoundedModel`.
 
-`margin(method=name)` builds `CERTIFIERS[name].for_margin(options)`, and calls `require_applies` and then `bound`.
+`margin(method=name)` builds `CERTIFIERS[name](slopes=..., steps=...)`, and calls `require_applies` and then `bound`.
 
 An audit takes `audit_certifiers(model, threat)`: those that apply, in order, by the name that its `by` column shows.
 If `model.graph` raises UnboundableError, those are the ones that need no graph. The audit then
@@ -19,9 +19,7 @@ If `model.graph` raises UnboundableError, those are the ones that need no graph.
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
-from typing import ClassVar, NamedTuple, Self, TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,11 +27,13 @@ from torch import Tensor
 from medrobust.bounds.bab.query import Query
 from medrobust.bounds.bab.solve import Answer, branch_and_bound
 from medrobust.bounds.bounded_model import BoundedModel
-from medrobust.bounds.crown.intermediate import SLOPES, CrownConfig, interval_boxes, linear_boxes, output_bounds
-from medrobust.bounds.graph.trace import UnboundableError
-from medrobust.bounds.lagrangian import interval_bounds, lagrangian, optimised_dual
+from medrobust.bounds.crown.intermediate import crown_boxes
+from medrobust.bounds.crown.tighten import SLOPES, CrownConfig, output_bounds
+from medrobust.bounds.graph import UnboundableError
+from medrobust.bounds.ibp import interval_bounds, interval_boxes
+from medrobust.bounds.lagrangian import lagrangian, optimised_dual
 from medrobust.bounds.region import Region
-from medrobust.bounds.rub import Corners
+from medrobust.bounds.rub import Corners, require_l1
 from medrobust.deadline import Deadline
 from medrobust.devices import full_precision
 from medrobust.errors import InputError
@@ -45,15 +45,15 @@ _BATCH_WITHOUT_GRAPH = 64
 _SECONDS_PER_CORNER_NEURON = 3e-8
 
 
-class CertifierOptions(NamedTuple):
-    """What `margin` lets the user say about its certifier."""
-
-    slopes: str = "optimised"
-    steps: int = 200
-
-
 class Certifier:
-    """A sound lower bound on the margin. Subclass it, write `bound`, and declare what differs from these defaults."""
+    """A sound lower bound on the margin. Subclass it, write `bound`, and declare what differs from these defaults.
+
+    An audit builds it without arguments.
+
+    Args:
+        slopes: What `margin` was given as `slopes`.
+        steps: What `margin` was given as `steps`.
+    """
 
     needs_graph: ClassVar[bool] = True
     """Whether it reads `model.graph`. If not, it also runs on models that cannot be traced."""
@@ -76,17 +76,8 @@ class Certifier:
     is_cross_checked: ClassVar[bool] = True
     """Whether an audit checks its bounds against the margins that attacks have reached."""
 
-    @classmethod
-    def for_margin(cls, options: CertifierOptions) -> Self:
-        """Build the certifier for `margin`. An audit builds it without arguments.
-
-        Args:
-            options: The `slopes` and `steps` that `margin` was given.
-
-        Returns:
-            The certifier.
-        """
-        return cls()
+    def __init__(self, *, slopes: str = "crown", steps: int = 200) -> None:
+        self.slopes, self.steps = slopes, steps
 
     def require_applies(self, model: BoundedModel, threat: Threat) -> None:
         """Refuse a model or a threat that it cannot bound.
@@ -102,8 +93,7 @@ class Certifier:
         if self.needs_graph:
             _ = model.graph
         if not threat.is_in(self.needs_norm):
-            needed = str(self.needs_norm).capitalize()
-            raise InputError(f"{type(self).__name__} bounds the {needed} ball, not the {threat.symbol} ball.")
+            raise InputError(f"{type(self).__name__} needs the norm {self.needs_norm}, not the {threat.symbol} ball.")
         if self.needs_verifier and model.verifier is None:
             raise InputError("The model has no verifier. Train it with pvt, or fit one with the method verifier.")
 
@@ -192,95 +182,91 @@ def audit_certifiers(model: BoundedModel, threat: Threat) -> dict[str, Certifier
     return found
 
 
+class _GraphCertifier(Certifier):
+    """One that bounds a spec matrix, with a row for each rival class, times the graph's output."""
+
+    def bound_spec(self, model: BoundedModel, region: Region, spec: Tensor, deadline: Deadline) -> Tensor:
+        raise NotImplementedError
+
+    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
+        found = []
+        with full_precision(x.device):
+            for batch in torch.arange(len(x), device=x.device).split(self.batch_size(model)):
+                spec = margin_spec(y[batch], model.classes, torch.float64)
+                found.append(self.bound_spec(model, model.region(x[batch], threat.select(batch)), spec, deadline))
+        return torch.cat(found).amin(1)
+
+
 @register_certifier("interval")
-class IBP(Certifier):
+class IBPCertifier(_GraphCertifier):
     """Interval bound propagation (Gowal et al., 2018, arXiv:1810.12715)."""
 
     order, is_cheap = 10, True
 
-    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
-        return model.bound_margins(partial(interval_bounds, model.graph), x, y, threat)
+    def bound_spec(self, model: BoundedModel, region: Region, spec: Tensor, deadline: Deadline) -> Tensor:
+        return interval_bounds(model.graph, region, spec)
 
 
 @register_certifier("learned")
-class LearnedDual(Certifier):
+class LearnedDual(_GraphCertifier):
     """The dual at the multipliers that the model's own verifier predicts (Dvijotham et al., 2018, arXiv:1805.10265)."""
 
     order, is_cheap, needs_verifier = 20, True, True
 
-    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
-        graph, config = model.graph, CrownConfig(guess=model.verifier)
-        return model.bound_margins(
-            lambda region, spec: output_bounds(graph, interval_boxes(graph, region), spec, config), x, y, threat
+    def bound_spec(self, model: BoundedModel, region: Region, spec: Tensor, deadline: Deadline) -> Tensor:
+        return output_bounds(
+            model.graph, interval_boxes(model.graph, region), spec, CrownConfig(verifier=model.verifier)
         )
 
 
 @register_certifier("dual")
-class LagrangianDual(Certifier):
+class LagrangianDual(_GraphCertifier):
     """The Lagrangian dual over IBP's bounds, optimised for each image (Dvijotham et al., 2018, arXiv:1803.06567)."""
 
     order = None
 
-    def __init__(self, steps: int) -> None:
-        self.steps = steps
+    def batch_size(self, model: BoundedModel) -> int:
+        return max(1, model.batch_size() // (model.classes - 1))
 
-    @classmethod
-    def for_margin(cls, options: CertifierOptions) -> Self:
-        return cls(options.steps)
-
-    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
-        def bound(region: Region, spec: Tensor) -> Tensor:
-            dual = partial(optimised_dual, model.graph, interval_boxes(model.graph, region))
-            parts = spec.split(model.batch_size(), 1)
-            return torch.cat([dual(part, self.steps, deadline, model.verifier) for part in parts], 1)
-
-        return model.bound_margins(bound, x, y, threat, max(1, model.batch_size() // (model.classes - 1)))
+    def bound_spec(self, model: BoundedModel, region: Region, spec: Tensor, deadline: Deadline) -> Tensor:
+        boxes, parts = interval_boxes(model.graph, region), spec.split(model.batch_size(), 1)
+        duals = [optimised_dual(model.graph, boxes, part, self.steps, deadline, model.verifier) for part in parts]
+        return torch.cat(duals, 1)
 
 
 @register_certifier("linear")
-class CROWN(Certifier):
-    """CROWN (Zhang et al., 2018, arXiv:1811.00866). In `margin`, `slopes=` may choose other slopes."""
+class CROWN(_GraphCertifier):
+    """CROWN (Zhang et al., 2018, arXiv:1811.00866), or what else of its family `slopes` chooses."""
 
     order, is_cheap, needs_crown, runs_if_hopeless = 30, True, True, True
     is_cross_checked = False  # α-CROWN is, and it is the tighter
-    slopes = "crown"
-
-    @classmethod
-    def for_margin(cls, options: CertifierOptions) -> Self:
-        certifier = cls()
-        certifier.slopes = options.slopes
-        return certifier
 
     def seconds(self, model: BoundedModel, threads: int) -> float:
         return model.crown_seconds(threads) * (5 if self.slopes == "optimised" else 1)
 
-    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
-        guess = model.verifier if self.slopes == "optimised" else None
-        graph, config = model.graph, replace(SLOPES[self.slopes], deadline=deadline, guess=guess)
-
-        def bound(region: Region, spec: Tensor) -> Tensor:
-            boxes = linear_boxes(graph, region, config)
-            bounds = output_bounds(graph, boxes, spec, config)
-            return bounds if config.as_published else bounds.maximum(lagrangian(graph, boxes, spec, {}))
-
-        return model.bound_margins(bound, x, y, threat)
+    def bound_spec(self, model: BoundedModel, region: Region, spec: Tensor, deadline: Deadline) -> Tensor:
+        verifier = model.verifier if self.slopes == "optimised" else None
+        config = SLOPES[self.slopes]._replace(deadline=deadline, verifier=verifier)
+        boxes = crown_boxes(model.graph, region, config)
+        bounds = output_bounds(model.graph, boxes, spec, config)
+        return bounds if config.as_published else bounds.maximum(lagrangian(model.graph, boxes, spec, {}))
 
 
 @register_certifier("rub")
-class RUB(Certifier):
+class RUBCertifier(_GraphCertifier):
     """The robust upper bound for an L1 ball (Bertsimas et al., 2021, arXiv:2112.09279)."""
 
     order, needs_norm = 40, "l1"
 
     def require_applies(self, model: BoundedModel, threat: Threat) -> None:
-        super().require_applies(model, threat)
+        require_l1(threat)
         Corners(model.graph)  # refuses other activations, and large networks
 
     def seconds(self, model: BoundedModel, threads: int) -> float:
         return Corners(model.graph).work * _SECONDS_PER_CORNER_NEURON
 
-    def bound(self, model: BoundedModel, x: Tensor, y: Tensor, threat: Threat, deadline: Deadline) -> Tensor:
-        return model.bound_margins(Corners(model.graph).bounds, x, y, threat)
+    def bound_spec(self, model: BoundedModel, region: Region, spec: Tensor, deadline: Deadline) -> Tensor:
+        return Corners(model.graph).bounds(region, spec)
 
 
 @register_certifier("optimised")
@@ -288,7 +274,9 @@ class AlphaCROWN(CROWN):
     """α-CROWN: CROWN with slopes optimised for each image (Xu et al., 2021, arXiv:2011.13824)."""
 
     order, is_cheap, is_piloted, is_cross_checked = 50, False, False, True
-    slopes = "optimised"
+
+    def __init__(self, *, slopes: str = "optimised", steps: int = 200) -> None:
+        super().__init__(slopes=slopes, steps=steps)
 
 
 @register_certifier("complete")

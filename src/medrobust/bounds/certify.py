@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from medrobust.bounds.bounded_model import BoundedModel
-from medrobust.bounds.certifiers import CERTIFIERS, CertifierOptions, CompleteCertifier
-from medrobust.bounds.crown.intermediate import SLOPES
+from medrobust.bounds.certifiers import CERTIFIERS, CompleteCertifier
+from medrobust.bounds.crown.tighten import SLOPES
 from medrobust.deadline import Deadline
 from medrobust.devices import keep_freed_memory, seeded
 from medrobust.errors import InputError, require_choice, require_positive
@@ -67,7 +67,7 @@ def margin(
         raise InputError(f"ε has {threat.eps.numel()} values for {len(x)} images. Give one, or one for each image.")
     if not len(x):
         return x.new_empty(0)
-    certifier = CERTIFIERS[method].for_margin(CertifierOptions(slopes, steps))
+    certifier = CERTIFIERS[method](slopes=slopes, steps=steps)
     bounded = BoundedModel(read_decisions(model, x, outputs).logits, x, clip=clip)
     certifier.require_applies(bounded, threat)
     classes = bounded.classes if certifier.needs_graph else class_scores(bounded.reference(x[:1])).shape[1]

@@ -1,38 +1,18 @@
-"""Interval propagation: a box that holds each node's value. In a sound graph it is widened to cover rounding."""
+"""Interval bound propagation, IBP (Gowal et al., 2018, arXiv:1810.12715): a box that holds each node's value.
+
+In a sound graph, each box is widened to cover rounding.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from medrobust.bounds.graph.graph import Graph
-from medrobust.bounds.graph.relaxations import Activation, SigmoidLike
-from medrobust.bounds.region import Region
+from medrobust.bounds.crown.tighten import CrownConfig, tighten
+from medrobust.bounds.graph import Activation, Graph, Linear
+from medrobust.bounds.lagrangian import lagrangian
+from medrobust.bounds.region import IntermediateBounds, Region
 
 _UNDERFLOW = 1e-100  # far above all that underflow can lose, and far below anything that matters
-
-
-@dataclass
-class IntermediateBounds:
-    """Lists by node, of (B, size) tensors."""
-
-    region: Region
-    lower: list[Tensor] = field(default_factory=list)
-    upper: list[Tensor] = field(default_factory=list)
-    noise: list[Tensor] = field(default_factory=list)
-    """Bounds the rounding error of carrying a unit coefficient from this node back to the nearest activations."""
-
-    def __getitem__(self, rows: Tensor | slice) -> "IntermediateBounds":
-        lower, upper, noise = ([box[rows] for box in boxes] for boxes in (self.lower, self.upper, self.noise))
-        return IntermediateBounds(self.region[rows], lower, upper, noise)
-
-    def magnitude(self, node: int) -> Tensor:
-        return torch.maximum(-self.lower[node], self.upper[node])
-
-    def narrow(self, node: int, lower: Tensor, upper: Tensor) -> None:
-        """A bound that is NaN says nothing, and is passed over."""
-        self.lower[node], self.upper[node] = self.lower[node].fmax(lower), self.upper[node].fmin(upper)
 
 
 Refine = Callable[[IntermediateBounds, int], None]
@@ -48,7 +28,7 @@ def interval_bound_propagation(graph: Graph, region: Region, refine: Refine | No
             if node.op is not None:
                 lower, upper = (node.op(ends[node.inputs[0]]) for ends in (boxes.lower, boxes.upper))
             if roundoff:
-                floor = float(isinstance(node.op, SigmoidLike))
+                floor = float(node.op is not None and not node.op.is_piecewise_linear)
                 lower, upper = lower - roundoff * (lower.abs() + floor), upper + roundoff * (upper.abs() + floor)
         else:
             middles = [(boxes.lower[i] + boxes.upper[i]) / 2 for i in node.inputs]
@@ -66,9 +46,33 @@ def interval_bound_propagation(graph: Graph, region: Region, refine: Refine | No
         boxes.upper.append(upper)
         boxes.noise.append(noise)
         if node.larger_of:
-            boxes.narrow(
-                number, *(torch.maximum(*(ends[i] for i in node.larger_of)) for ends in (boxes.lower, boxes.upper))
-            )
+            a, b = node.larger_of
+            boxes.narrow(number, boxes.lower[a].maximum(boxes.lower[b]), boxes.upper[a].maximum(boxes.upper[b]))
         if refine:
             refine(boxes, number)
     return boxes
+
+
+def interval_boxes(graph: Graph, region: Region) -> IntermediateBounds:
+    """IBP's intermediate bounds. Under an L2 or L1 ball, the first layer's have the radius ε‖W_j‖ of the dual norm."""
+    first = first_layers(graph) if region.ball else set()
+
+    def refine(boxes: IntermediateBounds, node: int) -> None:
+        if node in first:
+            tighten(graph, boxes, node, None, CrownConfig())
+
+    return interval_bound_propagation(graph, region, refine)
+
+
+def interval_bounds(graph: Graph, region: Region, spec: Tensor) -> Tensor:
+    """IBP's lower bounds on the spec matrix times the output, (B, S), with the last layer folded into the spec."""
+    return lagrangian(graph, interval_boxes(graph, region), spec, {})
+
+
+def first_layers(graph: Graph) -> set[int]:
+    """Nodes that are one layer of weights away from the input, where intervals are exact over a box."""
+    depth = {0: 0}
+    for number, node in enumerate(graph.nodes):
+        if isinstance(node.op, Linear) and len(node.inputs) == 1 and node.inputs[0] in depth:
+            depth[number] = depth[node.inputs[0]] + node.op.mixes
+    return {number for number, layers in depth.items() if layers == 1}

@@ -1,4 +1,4 @@
-"""A network that predicts the dual's multipliers, so that a proof takes no search (Dvijotham et al., 2018).
+"""A learned verifier (Dvijotham et al., 2018, arXiv:1805.10265): it predicts the dual's multipliers, with no search.
 
 At the dual's optimum an affine layer passes its multiplier on unchanged, and a ReLU scales it by a slope. So the
 verifier predicts those slopes, and the multipliers follow. Whatever it predicts, the bound is sound. It starts
@@ -11,18 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from medrobust.bounds.crown.backward import BackwardBounds
-from medrobust.bounds.graph.graph import Graph
+from medrobust.bounds.graph import Graph
 from medrobust.errors import InputError, require_choice
 
 KINDS = ("direct", "backward-forward")
 ATTACHMENT = "verifier/"
 _STATE = 16
 _FIRST_LOGIT = -3.0
-_GAIN = 10.0  # logits must reach several units, at the predictor's learning rate
+_GAIN = 10.0  # logits must grow well beyond 1, at the predictor's learning rate
 
 
 class _Layer(nn.Module):
-    """Logits of one layer's slopes. Units are (B, rows, positions, channels), and positions share their weights."""
+    """Logits of one layer's slopes. Neurons are (B, S, positions, channels), and positions share their weights."""
 
     def __init__(self, channels: int, classes: int, *, is_swept: bool) -> None:
         super().__init__()
@@ -35,22 +35,22 @@ class _Layer(nn.Module):
             self.write = nn.Parameter(torch.zeros(_STATE, channels))
 
     def from_box(self, centre: Tensor) -> Tensor:
-        """`centre` is the middle of each unit's box, in radii."""
+        """`centre` is the middle of each neuron's box, in radii."""
         return _FIRST_LOGIT + _GAIN * torch.addcmul(self.by_box[0], self.by_box[1], centre)
 
-    def from_pair(self, centre: Tensor, rows: Tensor) -> Tensor:
-        return (self.read(centre) + self.pair(rows)[:, :, None]).relu() @ self.write  # type: ignore[no-any-return]
+    def from_pair(self, centre: Tensor, spec: Tensor) -> Tensor:
+        return (self.read(centre) + self.pair(spec)[:, :, None]).relu() @ self.write  # type: ignore[no-any-return]
 
     def from_worst_case(self, value: Tensor) -> Tensor:
         return _GAIN * self.by_worst_case * value
 
 
 class LearnedVerifier(nn.Module):
-    """`(relaxed network, rows) -> slopes`, with a small network for each ReLU layer.
+    """`(relaxed network, spec) -> slopes`, with a small network for each ReLU layer.
 
     The *direct* one reads that layer's boxes and the class pair. The *backward-forward* one first sweeps the class
     pair back to the input, through the predictor's own layers, and then sweeps the worst input forwards. It reads
-    where in its box that input leaves each unit.
+    where in its box that input leaves each neuron.
     """
 
     def __init__(self, graph: Graph, kind: str = "backward-forward") -> None:
@@ -60,20 +60,22 @@ class LearnedVerifier(nn.Module):
         widths = [graph.nodes[number].shape[-1] for number, op in graph.activations.items() if op.is_piecewise_linear]
         self.layers = nn.ModuleList(_Layer(width, classes, is_swept=kind != "direct") for width in widths)
 
-    def forward(self, relaxed: BackwardBounds, rows: Tensor) -> Tensor:
+    def forward(self, relaxed: BackwardBounds, spec: Tensor) -> Tensor:
         numbers = [number for number in relaxed.relaxations if relaxed.graph.activations[number].is_piecewise_linear]
         layers = {n: layer for n, layer in zip(numbers, self.layers, strict=True) if isinstance(layer, _Layer)}
         scales, centres = {}, {}
         for number, layer in layers.items():
-            lower, upper = (end.detach().unflatten(2, (-1, layer.channels)) for end in relaxed.box(number))
+            lower, upper = (
+                end.detach().unflatten(2, (-1, layer.channels)) for end in relaxed.relaxations[number].box[:2]
+            )
             scales[number] = 1 / (upper - lower).clamp_min(1e-12)
             centres[number] = ((lower + upper) * scales[number]).clamp(-1, 1)
         logits = {number: layer.from_box(centres[number]) for number, layer in layers.items()}
         if self.kind == "direct":
-            return _slopes(relaxed, {n: logits[n] + layer.from_pair(centres[n], rows) for n, layer in layers.items()})
+            return _slopes(relaxed, {n: logits[n] + layer.from_pair(centres[n], spec) for n, layer in layers.items()})
 
         with torch.no_grad():
-            values = relaxed.follow(relaxed.finish(relaxed.begin(rows), _slopes(relaxed, logits)))
+            values = relaxed.forward(relaxed.finish(relaxed.begin(spec), _slopes(relaxed, logits)))
         for number, layer in layers.items():
             worst = values[relaxed.graph.nodes[number].inputs[0]].unflatten(2, (-1, layer.channels))
             logits[number] = logits[number] + layer.from_worst_case(2 * scales[number] * worst)
@@ -99,12 +101,12 @@ def attached_verifier(attachments: Mapping[str, Tensor], graph: Graph) -> Learne
 
 
 def _slopes(relaxed: BackwardBounds, logits: Mapping[int, Tensor]) -> Tensor:
-    """Each within its unit's range. Sigmoid and tanh keep their default lines."""
+    """Each within its neuron's range. Sigmoid and tanh keep their default lines."""
     slopes = [
         torch.addcmul(lines.least, lines.most - lines.least, logits[number].flatten(2).sigmoid())
         if number in logits
         else lines.start
         for number, lines in relaxed.relaxations.items()
     ]
-    rows = max(part.shape[1] for part in slopes)
-    return torch.cat([part.expand(-1, rows, -1) for part in slopes], 2)
+    count = max(part.shape[1] for part in slopes)
+    return torch.cat([part.expand(-1, count, -1) for part in slopes], 2)

@@ -1,19 +1,19 @@
-"""The inputs that a bound must hold for: a box, perhaps cut by an L2 or L1 ball."""
+"""The input region that a bound must hold for, and the intermediate bounds that follow from it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from medrobust.bounds.graph.relaxations import dot
+from medrobust.bounds.graph import dot
 from medrobust.threats import Threat
 
 
 @dataclass(frozen=True)
 class Region:
-    """Each tensor is (B, n), in the order of the graph's input."""
+    """A box, perhaps cut by an L2 or L1 ball. Each tensor is (B, n), in the order of the graph's input."""
 
     lower: Tensor
     upper: Tensor
@@ -36,13 +36,13 @@ class Region:
     def __len__(self) -> int:
         return len(self.lower)
 
-    def mapped(self, change: Callable[[Tensor], Tensor], rows: Tensor | slice) -> "Region":
-        """`change` applied to each tensor. `rows` says which radius each new row takes."""
-        ball = self.ball and self.ball.with_eps(torch.as_tensor(self.ball.eps)[rows])
+    def mapped(self, change: Callable[[Tensor], Tensor], index: Tensor | slice) -> "Region":
+        """`change` applied to each tensor. `index` says which radius each new row takes."""
+        ball = self.ball and self.ball.with_eps(torch.as_tensor(self.ball.eps)[index])
         return Region(change(self.lower), change(self.upper), change(self.centre), ball)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Region":
-        return self.mapped(lambda values: values[rows], rows)
+    def __getitem__(self, index: Tensor | slice) -> "Region":
+        return self.mapped(lambda values: values[index], index)
 
     @cached_property
     def _middle(self) -> Tensor:
@@ -97,3 +97,25 @@ class Region:
     def _eps(self, coefficients: Tensor) -> Tensor:
         assert self.ball
         return torch.as_tensor(self.ball.eps).to(coefficients.dtype)[:, None]
+
+
+@dataclass
+class IntermediateBounds:
+    """For each node, a box that holds its value over the region: lists by node, of (B, size) tensors."""
+
+    region: Region
+    lower: list[Tensor] = field(default_factory=list)
+    upper: list[Tensor] = field(default_factory=list)
+    noise: list[Tensor] = field(default_factory=list)
+    """Bounds the rounding error of carrying a unit coefficient from this node back to the nearest activations."""
+
+    def __getitem__(self, index: Tensor | slice) -> "IntermediateBounds":
+        lower, upper, noise = ([box[index] for box in boxes] for boxes in (self.lower, self.upper, self.noise))
+        return IntermediateBounds(self.region[index], lower, upper, noise)
+
+    def magnitude(self, node: int) -> Tensor:
+        return torch.maximum(-self.lower[node], self.upper[node])
+
+    def narrow(self, node: int, lower: Tensor, upper: Tensor) -> None:
+        """A bound that is NaN says nothing, and is passed over."""
+        self.lower[node], self.upper[node] = self.lower[node].fmax(lower), self.upper[node].fmin(upper)

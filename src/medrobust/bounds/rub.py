@@ -1,4 +1,4 @@
-"""RUB, the robust upper bound for an L1 ball (Bertsimas et al., 2021).
+"""RUB, the robust upper bound for an L1 ball (Bertsimas et al., 2021, arXiv:2112.09279).
 
 From each corner of the ball, intervals are carried forwards with one change: a ReLU's lower end follows the line
 that the clean image chose for it. Every upper end is then convex in the perturbation and every lower end concave,
@@ -11,25 +11,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from medrobust.bounds.graph.graph import Graph, Node
-from medrobust.bounds.graph.linear_ops import Linear
-from medrobust.bounds.graph.relaxations import ReLU
-from medrobust.bounds.graph.trace import UnboundableError
-from medrobust.bounds.ibp import IntermediateBounds, interval_bound_propagation
+from medrobust.bounds.graph import Graph, Linear, Node, ReLU, UnboundableError
+from medrobust.bounds.ibp import interval_bound_propagation
 from medrobust.bounds.lagrangian import lagrangian
-from medrobust.bounds.region import Region
+from medrobust.bounds.region import IntermediateBounds, Region
 from medrobust.errors import InputError
 from medrobust.oom import scaled_batch_size
 from medrobust.threats import Threat
 
-# Units alive at once. On the CPU, chunks that fit the cache are also the fastest.
+# Neurons alive at once. On the CPU, chunks that fit the cache are also the fastest.
 _CHUNK = {"cpu": 2**19, "cuda": 2**26}
 _MOST_WORK = 2**25
-"""Inputs times hidden units. A 28 px colour image in a small convolutional network is half of this."""
+"""Inputs times hidden neurons. A 28 px colour image in a small convolutional network is half of this."""
 
 
 def require_l1(threat: Threat) -> None:
-    if threat.norm != "l1":
+    if not threat.is_in("l1"):
         raise InputError(f"RUB bounds the L1 ball, not the {threat.symbol} ball.")
 
 
@@ -45,49 +42,49 @@ class Corners:
         rest = [replace(n, inputs=tuple(i - cut for i in n.inputs), larger_of=None) for n in graph.nodes[cut + 1 :]]
         self._back = replace(graph, nodes=(Node(None, (), graph.nodes[cut].shape), *rest))
         self._graph, self._cut, self._inputs = graph, cut, graph.nodes[0].size
-        self._units = sum(node.size for node in self._back.nodes)
-        self.work = self._inputs * self._units
+        self._neurons = sum(node.size for node in self._back.nodes)
+        self.work = self._inputs * self._neurons
         if self.work > _MOST_WORK:
             raise UnboundableError(
                 f"RUB visits two corners for each of {self._inputs:,} inputs, which is too slow with "
-                f"{self._units:,} units. It suits small networks at about 28 px; rub-head suits large ones."
+                f"{self._neurons:,} units. It suits small networks at about 28 px; rub-head suits large ones."
             )
 
-    def bounds(self, region: Region, rows: Tensor) -> Tensor:
-        """Lower bounds on `rows` times the output, (B, S), over the region's L1 ball."""
-        return self._worst(region, rows)[0]
+    def bounds(self, region: Region, spec: Tensor) -> Tensor:
+        """Lower bounds on `spec` times the output, (B, S), over the region's L1 ball."""
+        return self._worst(region, spec)[0]
 
-    def at_worst_corners(self, region: Region, rows: Tensor) -> Tensor:
-        """The same values. Only each row's worst corner is computed with gradients."""
+    def at_worst_corners(self, region: Region, spec: Tensor) -> Tensor:
+        """The same values. Only each margin's worst corner is computed with gradients."""
         with torch.no_grad():  # on a graph of its own, since a graph keeps what it has derived from its weights
-            corners = Corners(self._graph)._worst(region, rows)[1]
+            corners = Corners(self._graph)._worst(region, spec)[1]
         columns = self._columns(corners.flatten() % self._inputs).view(*corners.shape, -1)
         moves = torch.where(corners[..., None] < self._inputs, columns, -columns)
-        return self._at(self._start(region), moves, rows).diagonal(0, 1, 2)
+        return self._at(self._start(region), moves, spec).diagonal(0, 1, 2)
 
-    def _worst(self, region: Region, rows: Tensor) -> tuple[Tensor, Tensor]:
-        least, corners = torch.full_like(rows[..., 0], torch.inf), torch.zeros_like(rows[..., 0], dtype=torch.long)
+    def _worst(self, region: Region, spec: Tensor) -> tuple[Tensor, Tensor]:
+        least, corners = torch.full_like(spec[..., 0], torch.inf), torch.zeros_like(spec[..., 0], dtype=torch.long)
         start = self._start(region)
-        for inputs, images in self._chunks(len(region), rows.device):
+        for inputs, images in self._chunks(len(region), spec.device):
             columns = self._columns(inputs)
             moves, numbers = torch.cat([columns, -columns])[None], torch.cat([inputs, inputs + self._inputs])
             for part in images:
-                found, place = self._at([values[part] for values in start], moves, rows[part]).min(1)
-                corners[part] = torch.where(found < least[part], numbers[place], corners[part])
+                found, index = self._at([values[part] for values in start], moves, spec[part]).min(1)
+                corners[part] = torch.where(found < least[part], numbers[index], corners[part])
                 least[part] = least[part].minimum(found)
         return least, corners
 
     def _chunks(self, count: int, device: torch.device) -> Iterator[tuple[Tensor, list[slice]]]:
-        points = max(2, scaled_batch_size(_CHUNK[device.type] // self._units))
+        points = max(2, scaled_batch_size(_CHUNK[device.type] // self._neurons))
         for inputs in torch.arange(self._inputs, device=device).split(points // 2):
             images = max(1, points // (2 * len(inputs)))
             yield inputs, [slice(first, first + images) for first in range(0, count, images)]
 
     def _columns(self, inputs: Tensor) -> Tensor:
-        """How the cut's units move with each of these inputs."""
-        like = next(w for node in self._graph.nodes if isinstance(node.op, Linear) for w in node.op.weights)
-        units = like.new_zeros(len(inputs), self._inputs).scatter_(1, inputs[:, None], 1)
-        return replace(self._front, nodes=tuple(replace(node, bias=None) for node in self._front.nodes))(units)
+        """How the cut's neurons move with each of these inputs."""
+        weight = next(w for node in self._graph.nodes if isinstance(node.op, Linear) for w in node.op.weights)
+        one_hot = weight.new_zeros(len(inputs), self._inputs).scatter_(1, inputs[:, None], 1)
+        return replace(self._front, nodes=tuple(replace(node, bias=None) for node in self._front.nodes))(one_hot)
 
     def _start(self, region: Region) -> list[Tensor]:
         """For each image: the radius, the cut's clean value and its rounding error, then each ReLU's clean slopes."""
@@ -106,8 +103,8 @@ class Corners:
         ]
         return [radius, values[self._cut], error, *slopes]
 
-    def _at(self, start: list[Tensor], moves: Tensor, rows: Tensor) -> Tensor:
-        """(B, corners, S), for moves of (B or 1, corners, units)."""
+    def _at(self, start: list[Tensor], moves: Tensor, spec: Tensor) -> Tensor:
+        """(B, corners, S), for moves of (B or 1, corners, neurons)."""
         radius, clean, error, *slopes = (values[:, None] for values in start)
         points = torch.addcmul(clean, radius, moves)
         count, back = points.shape[:2], self._back
@@ -120,7 +117,7 @@ class Corners:
                 boxes.lower[node] = lower.sub(lower.abs(), alpha=back.roundoff) if back.is_sound else lower
 
         region = Region(ends[0].flatten(0, 1), ends[1].flatten(0, 1), points.flatten(0, 1))
-        each = rows[:, None].expand(*count, -1, -1).flatten(0, 1)
+        each = spec[:, None].expand(*count, -1, -1).flatten(0, 1)
         return lagrangian(back, interval_bound_propagation(back, region, follow_clean_lines), each, {}).view(*count, -1)
 
 

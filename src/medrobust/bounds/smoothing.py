@@ -1,4 +1,4 @@
-"""Randomised smoothing (Cohen, Rosenfeld and Kolter, 2019), for networks too large to bound.
+"""Randomised smoothing (Cohen, Rosenfeld and Kolter, 2019, arXiv:1902.02918), for networks too large to bound.
 
 The smoothed classifier answers with the class that the model gives most often under Gaussian noise. A radius is a
 statement about that classifier, not about the model, and it holds with the stated confidence, not for certain.
@@ -23,12 +23,17 @@ _BATCH_PIXELS = {"cpu": 2**20, "cuda": 2**24}
 
 
 class Smoothed(NamedTuple):
+    """What `smooth` certifies.
+
+    Args:
+        prediction: The smoothed classifier's class for each image, or -1 where it abstains.
+        radius: The certified radius, in the L2 norm. Zero where it abstains.
+        confidence: For each image, the chance that its radius holds.
+    """
+
     prediction: Tensor
-    """The smoothed classifier's class, or -1 where it abstains."""
     radius: Tensor
-    """In the L2 norm. Zero where it abstains."""
     confidence: float
-    """For each image, the chance that its radius holds."""
 
 
 @torch.no_grad()
@@ -54,6 +59,12 @@ def smooth(
         confidence: For each image, the chance that its radius holds.
         seed: Of the noise.
         outputs: "logits" or "probabilities", where "auto" cannot tell. One logit decides at 0, one probability at 0.5.
+
+    Returns:
+        Each image's class and radius.
+
+    Raises:
+        InputError: If the images or the settings cannot be used.
     """
     from scipy import stats
 

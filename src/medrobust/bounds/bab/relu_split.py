@@ -1,20 +1,25 @@
-"""Branching over activations. A branch narrows one unit's box, and that assumption gets a multiplier."""
+"""ReLU splits, in the style of β-CROWN (Wang et al., 2021, arXiv:2103.06624).
+
+A branch fixes one unstable neuron's sign, and that constraint gets a multiplier β in place of the slope α. The neuron
+is chosen by trying the best-scored candidates, as in filtered smart branching. A sigmoid or tanh is bisected.
+"""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from medrobust.bounds.bab.domains import BATCH, Stack, join, pick
+from medrobust.bounds.bab.domains import BATCH, Brancher, join, pick
 from medrobust.bounds.bab.lp import solve_leaf
 from medrobust.bounds.bab.query import Query
-from medrobust.bounds.crown.alpha import Schedule, ascend
+from medrobust.bounds.crown.alpha import Schedule, optimise_slopes
 from medrobust.bounds.crown.backward import BackwardBounds
 from medrobust.bounds.crown.patches import whole_field
-from medrobust.bounds.graph.relaxations import Activation
-from medrobust.bounds.ibp import IntermediateBounds
+from medrobust.bounds.graph import Activation
+from medrobust.bounds.region import IntermediateBounds
 from medrobust.deadline import Deadline
 from medrobust.oom import scaled_batch_size
 
@@ -30,33 +35,29 @@ class _Domains(NamedTuple):
     upper: Tensor
     """Of the activations' inputs, side by side. They are float32, rounded outwards, so exact in float64."""
     parameters: Tensor
-    rows: Tensor
+    spec: Tensor
     clause: Tensor
 
 
-class ReluSplit:
+class ReluSplit(Brancher[_Domains]):
     def __init__(self, query: Query, boxes: IntermediateBounds, deadline: Deadline) -> None:
         graph = query.graph
         self._query, self._boxes, self._deadline = query, boxes, deadline
-        self._frame = whole_field(graph, graph.output)
-        self._sources = {i: graph.nodes[i].inputs[0] for i in graph.activations if i in self._frame.windows}
-        self._batch = max(2, scaled_batch_size(min(2048, BATCH[query.clauses.device.type] // self._frame.size)))
-        self.closed_bound, self.gave_up = math.inf, False
+        self._field = whole_field(graph, graph.output)
+        self._sources = {i: graph.nodes[i].inputs[0] for i in graph.activations if i in self._field.windows}
+        self._batch = max(2, scaled_batch_size(min(2048, BATCH[query.clauses.device.type] // self._field.size)))
 
         def root_ends(ends: list[Tensor], outwards: float) -> Tensor:
             joined = torch.cat([ends[0][:, :0], *(ends[i] for i in self._sources.values())], 1).float()
             return joined.nextafter(joined.new_tensor(outwards)).expand(len(query.clauses), -1)
 
         lower, upper = root_ends(boxes.lower, -math.inf), root_ends(boxes.upper, math.inf)
-        roots = _Domains(lower, upper, torch.zeros_like(lower), query.even_rows, query.clauses)
+        roots = _Domains(lower, upper, torch.zeros_like(lower), query.even_spec, query.clauses)
         roots = roots._replace(parameters=self._relax(roots, sound=False).joined("start")[:, 0].expand_as(lower))
-        self._stack = Stack(self._improve(roots, _ROOT)[0])
-
-    def __len__(self) -> int:
-        return len(self._stack)
+        super().__init__(self._improve(roots, _ROOT)[0])
 
     def step(self) -> tuple[Tensor, Tensor]:
-        domains = self._stack.pop(self._batch)
+        domains = self.pop(self._batch)
         for schedule in _STAGES:
             domains, estimates = self._close(*self._improve(domains, schedule))
             if not len(estimates):
@@ -71,94 +72,89 @@ class ReluSplit:
             # The worst go on top, since that is where a counterexample would be.
             order = estimates.argsort(descending=True)
             order = order[~is_leaf[order]]
-            self._stack.push(self._branch(pick(domains, order), costs[order], estimates[order]))
+            self.push(self._branch(pick(domains, order), costs[order], estimates[order]))
         return points, domains.clause
 
     def _layers(self, domains: _Domains) -> Iterator[tuple[int, Activation, Tensor, Tensor]]:
         """Each activation's node and operator, and its input's box in each domain."""
         graph, start = self._query.graph, 0
         for number in self._sources:
-            units = slice(start, start := start + graph.nodes[number].size)
-            yield number, graph.activations[number], domains.lower[:, units], domains.upper[:, units]
+            neurons = slice(start, start := start + graph.nodes[number].size)
+            yield number, graph.activations[number], domains.lower[:, neurons], domains.upper[:, neurons]
 
     def _relax(self, domains: _Domains, *, sound: bool) -> BackwardBounds:
-        boxes, sides = (
-            IntermediateBounds(self._boxes.region, list(self._boxes.lower), list(self._boxes.upper), self._boxes.noise),
-            {},
-        )
+        boxes, sides = replace(self._boxes, lower=list(self._boxes.lower), upper=list(self._boxes.upper)), {}
         for number, _, lower, upper in self._layers(domains):
             boxes.lower[self._sources[number]], boxes.upper[self._sources[number]] = lower, upper
             sides[number] = (lower >= 0).float() - (upper <= 0).float()
-        return BackwardBounds(self._query.graph, self._frame, boxes, sound=sound, sides=sides)
+        return BackwardBounds(self._query.graph, self._field, boxes, sound=sound, sides=sides)
 
     def _improve(self, domains: _Domains, schedule: Schedule) -> tuple[_Domains, Tensor]:
-        rows, start, mixable = domains.rows[:, None], domains.parameters[:, None], domains.clause[:, None]
+        spec, start, mixable = domains.spec[:, None], domains.parameters[:, None], domains.clause[:, None]
         search = self._relax(domains, sound=False)
-        found = ascend(search, rows, schedule, self._deadline, start, self._query.mixable(mixable))
-        return domains._replace(parameters=found.parameters[:, 0], rows=found.rows[:, 0]), found.estimate[:, 0]
+        found = optimise_slopes(search, spec, schedule, self._deadline, start, self._query.mixable(mixable))
+        return domains._replace(parameters=found.parameters[:, 0], spec=found.spec[:, 0]), found.estimate[:, 0]
 
     def _close(self, domains: _Domains, estimates: Tensor) -> tuple[_Domains, Tensor]:
         """Drop the domains whose bound is still positive when recomputed in float64."""
         closed = estimates > 0
         if closed.any():
             likely = pick(domains, closed)
-            rows = self._query.as_means(likely.rows, likely.clause)[:, None]
-            bounds = self._relax(likely, sound=True).bound(rows, likely.parameters[:, None])[:, 0]
+            spec = self._query.as_means(likely.spec, likely.clause)[:, None]
+            bounds = self._relax(likely, sound=True).bound(spec, likely.parameters[:, None])[:, 0]
             closed[closed.clone()] = bounds > 0
             self.closed_bound = min(self.closed_bound, float(bounds.masked_fill(bounds <= 0, math.inf).min()))
         return pick(domains, ~closed), estimates[~closed]
 
     def _inspect(self, domains: _Domains) -> tuple[Tensor, Tensor]:
-        """Each domain's worst input, and what each unit's relaxation costs the bound: -1 if it cannot be split."""
-        search, seen = self._relax(domains, sound=False), dict[int, Tensor]()
-        walk = search.finish(search.begin(domains.rows[:, None]), domains.parameters[:, None], seen)
+        """Each domain's worst input, and what each neuron's relaxation costs the bound: -1 if it cannot be split."""
+        search, collected = self._relax(domains, sound=False), dict[int, Tensor]()
+        linear = search.finish(search.begin(domains.spec[:, None]), domains.parameters[:, None], collected)
         costs = [domains.lower[:, :0]]
         for number, op, lower, upper in self._layers(domains):
-            middle, cost = op.split_point(lower, upper), op.cost(seen[number][:, 0], lower, upper)
+            middle, cost = op.split_point(lower, upper), op.cost(collected[number][:, 0], lower, upper)
             costs.append(cost.nan_to_num_(0).masked_fill_(~((lower < middle) & (middle < upper)), -1))
-        return search.region.minimiser(walk.pending[0])[:, 0], torch.cat(costs, 1)
+        return search.region.minimiser(linear.weights[0])[:, 0], torch.cat(costs, 1)
 
     def _branch(self, domains: _Domains, costs: Tensor, estimates: Tensor) -> _Domains:
-        """Try the costliest units of each domain, and split the one whose two halves gain most."""
+        """Try the costliest neurons of each domain, and split the one whose two halves gain most."""
         count, each = len(costs), torch.arange(len(costs), device=costs.device)
         # Near the root there is room in the batch, and a good choice matters most.
         trials = min(max(_FEWEST_TRIALS, self._batch // (2 * count)), _MOST_TRIALS, costs.shape[1])
-        largest, units = costs.topk(trials, 1)
-        units = torch.where(largest < 0, units[:, :1], units)
+        largest, neurons = costs.topk(trials, 1)
+        neurons = torch.where(largest < 0, neurons[:, :1], neurons)
         halves, merit = [], torch.ones_like(largest)
-        for half in self._halves(pick(domains, each.repeat_interleave(trials)), units.reshape(-1, 1)):
-            starts = range(0, count * trials, self._batch)
-            parts, after = zip(
-                *(self._improve(pick(half, slice(i, i + self._batch)), _TRIAL) for i in starts), strict=True
-            )
+        for half in self._halves(pick(domains, each.repeat_interleave(trials)), neurons.reshape(-1, 1)):
+            batches = (pick(half, slice(i, i + self._batch)) for i in range(0, count * trials, self._batch))
+            parts, after = zip(*(self._improve(batch, _TRIAL) for batch in batches), strict=True)
             halves.append(join(parts))
             merit *= (torch.cat(after).view(count, trials).clamp(max=0) - estimates[:, None]).clamp(min=1e-6)
         both: _Domains = join([pick(half, merit.argmax(1) + trials * each) for half in halves])
         return pick(both, torch.stack([each, each + count], 1).flatten())
 
-    def _halves(self, domains: _Domains, units: Tensor) -> list[_Domains]:
+    def _halves(self, domains: _Domains, neurons: Tensor) -> list[_Domains]:
         layers = list(self._layers(domains))
-        middle = torch.cat([op.split_point(lower, upper) for _, op, lower, upper in layers], 1).gather(1, units)
-        # A ReLU's slope gives way to a multiplier, from 0. An S-curve goes back to its default slope.
+        middle = torch.cat([op.split_point(lower, upper) for _, op, lower, upper in layers], 1).gather(1, neurons)
+        # A ReLU's slope gives way to a multiplier, from 0. A sigmoid or tanh goes back to its default slope.
         restart = torch.cat([torch.full_like(lower[0], not op.is_piecewise_linear) for _, op, lower, _ in layers])
-        domains = domains._replace(parameters=domains.parameters.scatter(1, units, restart[units]))
+        domains = domains._replace(parameters=domains.parameters.scatter(1, neurons, restart[neurons]))
         return [
-            domains._replace(upper=domains.upper.scatter(1, units, middle)),
-            domains._replace(lower=domains.lower.scatter(1, units, middle)),
+            domains._replace(upper=domains.upper.scatter(1, neurons, middle)),
+            domains._replace(lower=domains.lower.scatter(1, neurons, middle)),
         ]
 
     def _settle(self, leaf: _Domains) -> Tensor | None:
         """Close a domain that cannot be split, or else return its worst point."""
         if self._deadline.tick():
-            self._stack.push(leaf)
+            self.push(leaf)
             return None
-        solution = solve_leaf(self._relax(leaf, sound=True), leaf.clause[0])
-        if solution and solution.bound > 0:
-            self.closed_bound = min(self.closed_bound, solution.bound)
+        bound, point = solve_leaf(self._relax(leaf, sound=True), leaf.clause[0])
+        if bound > 0:
+            self.closed_bound = min(self.closed_bound, bound)
             return None
         if self._query.region.ball:  # the linear programme knows only the box around it
             leaf, estimates = self._close(*self._improve(leaf, _LEAF))
             self.gave_up |= len(estimates) > 0
             return self._inspect(leaf)[0][0] if len(estimates) else None
         self.gave_up = True
-        return solution.point.float() if solution else None
+        return point

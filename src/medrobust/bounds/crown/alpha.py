@@ -1,4 +1,4 @@
-"""Searching, in float32, for the relaxation parameters that give the highest bound."""
+"""α-CROWN (Xu et al., 2021, arXiv:2011.13824): gradient ascent, in float32, on the relaxations' parameters."""
 
 from typing import NamedTuple
 
@@ -18,16 +18,18 @@ class Schedule(NamedTuple):
         return float(self.first_rate * (self.last_rate / self.first_rate) ** (step / max(1, self.steps - 1)))
 
 
-class Found(NamedTuple):
-    """The best iterate of each row. Its estimate is not a bound until it is recomputed in float64."""
+class Optimum(NamedTuple):
+    """The best iterate for each row of the spec. Its estimate is not a bound until it is recomputed in float64."""
 
     estimate: Tensor
     parameters: Tensor
-    rows: Tensor
+    spec: Tensor
 
 
 class _Adam:
     """Steps uphill in place, and projects afterwards: a clamp inside the graph would have no gradient at its edge."""
+
+    # torch.optim.Adam takes three times as long for a step, and over a second to import its compiler.
 
     def __init__(self, values: Tensor, least: Tensor, most: Tensor) -> None:
         self.values, self._least, self._most = values, least, most
@@ -41,37 +43,37 @@ class _Adam:
         self.values.clamp_(self._least, self._most)
 
 
-def ascend(
+def optimise_slopes(
     relaxed: BackwardBounds,
-    rows: Tensor,
+    spec: Tensor,
     schedule: Schedule,
     deadline: Deadline,
     start: Tensor | None = None,
     mixable: Tensor | None = None,
-) -> Found:
-    """`rows` is (B, S, n). With `mixable`, a mask like it, each row is also sought among the means of those outputs."""
+) -> Optimum:
+    """`spec` is (B, S, n). With `mixable`, a mask like it, each row is also sought among the means of those outputs."""
     first = relaxed.joined("start") if start is None else start
-    parameters = first.expand(*rows.shape[:2], -1).clone(memory_format=torch.contiguous_format)
+    parameters = first.expand(*spec.shape[:2], -1).clone(memory_format=torch.contiguous_format)
     optimiser = _Adam(parameters, relaxed.joined("least"), relaxed.joined("most"))
-    mixer = None if mixable is None else _Adam(rows := rows.clone(), 1e-6 * mixable, mixable)
-    gradient, begun, best = torch.empty_like(parameters), relaxed.begin(rows), None
+    mixer = None if mixable is None else _Adam(spec := spec.clone(), 1e-6 * mixable, mixable)
+    gradient, begun, best = torch.empty_like(parameters), relaxed.begin(spec), None
     for step in range(schedule.steps + 1):
         finished = relaxed.finish(begun, parameters)
         estimate = relaxed.minimum(finished).nan_to_num_(-torch.inf)
         if best is None:
-            best = Found(estimate, parameters.clone(), rows.clone() if mixer else rows)
+            best = Optimum(estimate, parameters.clone(), spec.clone() if mixer else spec)
         else:
             better = (estimate > best.estimate).to(parameters.dtype)[..., None]
             best.parameters.lerp_(parameters, better)
             if mixer:
-                best.rows.lerp_(rows, better)
+                best.spec.lerp_(spec, better)
             torch.maximum(best.estimate, estimate, out=best.estimate)
         if step == schedule.steps or deadline.tick():
             break
-        values = relaxed.follow(finished, gradient, to_target=mixer is not None)
+        values = relaxed.forward(finished, gradient, to_target=mixer is not None)
         optimiser.step(gradient, schedule.rate(step), step)
         if mixer:
-            mixer.step(values[relaxed.frame.target] - estimate[..., None], schedule.rate(step) / 4, step)
-            begun = relaxed.begin(rows.div_(rows.sum(-1, keepdim=True)))
+            mixer.step(values[relaxed.field.target] - estimate[..., None], schedule.rate(step) / 4, step)
+            begun = relaxed.begin(spec.div_(spec.sum(-1, keepdim=True)))
     assert best
     return best

@@ -1,37 +1,39 @@
-"""Back-substitution: the one walk from a node to the input, through the activations' relaxations.
+"""CROWN's backward pass (Zhang et al., 2018, arXiv:1811.00866): from a node to the input, through linear relaxations.
 
-In float64 every step is charged for its rounding, and the result is a sound lower bound. In float32 it is only a
-search for good parameters.
+In float64 every step is charged for its rounding, and the result is a sound lower bound. In float32 it only serves
+the search for good parameters: the slopes α, and the multipliers β of ReLU splits.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from medrobust.bounds.crown.patches import ReceptiveField, Sites
-from medrobust.bounds.graph.graph import Graph
+from medrobust.bounds.crown.patches import Patches, ReceptiveField
+from medrobust.bounds.graph import Graph, moved
 from medrobust.bounds.graph.linear_ops import Convolution, Dense, Linear
 from medrobust.bounds.graph.relaxations import Box, Relaxation, ReLU, dot
-from medrobust.bounds.graph.windows import moved
-from medrobust.bounds.ibp import IntermediateBounds
+from medrobust.bounds.region import IntermediateBounds
 
 
 class LinearBound(NamedTuple):
-    """A walk in mid-course: the rows are at least `offset` plus `pending` times those nodes' values."""
+    """A linear lower bound: spec · target ≥ `offset` + Σ `weights[i]` · (the value of node i)."""
 
-    pending: dict[int, Tensor]
+    weights: dict[int, Tensor]
     offset: Tensor
 
 
 class BackwardBounds:
-    """A frame of the network, relaxed over given boxes at given sites."""
+    """The linear relaxation of a node's receptive field, over given intermediate bounds, at given sites.
+
+    `sound` chooses float64 with rounding charged. `sides` holds each activation's ReLU splits, as `Box.side` does.
+    """
 
     def __init__(
         self,
         graph: Graph,
-        frame: ReceptiveField,
+        field: ReceptiveField,
         boxes: IntermediateBounds,
         sites: Tensor | None = None,
         *,
@@ -39,20 +41,22 @@ class BackwardBounds:
         parallel: bool = False,
         sides: Mapping[int, Tensor] | None = None,
     ) -> None:
-        self.frame, self.graph = frame, graph if sound else graph.single
-        where, dtype = Sites(graph, frame, sites), boxes.lower[0].dtype if self.graph is graph else torch.float32
+        self.field, self.graph = field, graph if sound else graph.fp32
+        patches, dtype = Patches(graph, field, sites), boxes.lower[0].dtype if self.graph is graph else torch.float32
         sound, self._roundoff = self.graph.is_sound, self.graph.roundoff
 
         def cut(node: int, values: Tensor) -> Tensor:
-            return where.cut(node, values).to(dtype)[:, None]
+            return patches.cut(node, values).to(dtype)[:, None]
 
-        is_shared = len(boxes.region) == 1 and not frame.is_local
-        self.region = boxes.region.mapped(lambda values: cut(0, values)[:, 0], slice(1) if is_shared else where.images)
-        self._noise = cut(frame.target, boxes.noise[frame.target]) if sound else None
-        self._biases = {i: cut(i, b[None]) for i in frame.windows if (b := self.graph.nodes[i].bias) is not None}
+        is_shared = len(boxes.region) == 1 and not field.is_local
+        self.region = boxes.region.mapped(
+            lambda values: cut(0, values)[:, 0], slice(1) if is_shared else patches.images
+        )
+        self._noise = cut(field.target, boxes.noise[field.target]) if sound else None
+        self._biases = {i: cut(i, b[None]) for i in field.windows if (b := self.graph.nodes[i].bias) is not None}
         self._masks: dict[int, Tensor] = {}
         self.relaxations: dict[int, Relaxation] = {}
-        for number in reversed(frame.windows):
+        for number in reversed(field.windows):
             node = graph.nodes[number]
             if number in graph.activations:
                 source, op = node.inputs[0], graph.activations[number]
@@ -64,10 +68,13 @@ class BackwardBounds:
                     rounding = cut(number, boxes.noise[source]).add(size, alpha=graph.roundoff)
                 side = sides[number].to(dtype)[:, None] if sides and op.is_piecewise_linear else None
                 self.relaxations[number] = op.relax(Box(lower, upper, rounding, side), parallel=parallel)
-            elif isinstance(node.op, Convolution) and self._feels_padding(node.inputs[0]):
-                inside = where.inside(node.inputs[0])
+            elif isinstance(node.op, Convolution) and self._needs_mask(node.inputs[0]):
+                inside = patches.inside(node.inputs[0])
                 if inside is not None:
                     self._masks[node.inputs[0]] = inside.to(dtype)[:, None]
+        # The nodes after the last activation, and the others but the input, each latest first.
+        self._head = [i for i in field.windows if i > max(self.relaxations, default=0)]
+        self._body = list(field.windows)[len(self._head) : -1]
 
     def joined(self, name: str) -> Tensor:
         """The relaxations' `start`, `least` or `most`, side by side."""
@@ -78,96 +85,81 @@ class BackwardBounds:
         sizes = [relaxation.start.shape[-1] for relaxation in self.relaxations.values()]
         return dict(zip(self.relaxations, parameters.split(sizes, -1), strict=False))
 
-    def box(self, activation: int) -> tuple[Tensor, Tensor]:
-        """The ends of an activation's input."""
-        box = self.relaxations[activation].box
-        return box.lower, box.upper
-
-    def begin(self, rows: Tensor, seen: dict[int, Tensor] | None = None) -> LinearBound:
-        """Carry `rows`, coefficients on the target, as far as no parameter matters."""
-        offset = rows.new_zeros(rows.shape[:2]) if self._noise is None else -dot(rows.abs(), self._noise)
-        last = max(self.relaxations, default=0)
-        return self._walk(
-            LinearBound({self.frame.target: rows}, offset), (i for i in self.frame.windows if i > last), {}, seen
-        )
+    def begin(self, spec: Tensor, collected: dict[int, Tensor] | None = None) -> LinearBound:
+        """The backward pass of a spec matrix, from the target to the last activation. No parameter affects it."""
+        offset = spec.new_zeros(spec.shape[:2]) if self._noise is None else -dot(spec.abs(), self._noise)
+        return self._backward(LinearBound({self.field.target: spec}, offset), self._head, {}, collected)
 
     def finish(
-        self, begun: LinearBound, parameters: Tensor | None = None, seen: dict[int, Tensor] | None = None
+        self, begun: LinearBound, parameters: Tensor | None = None, collected: dict[int, Tensor] | None = None
     ) -> LinearBound:
-        """Carry the rows on to the input. `seen` collects the coefficients at each node."""
-        last, by_node = max(self.relaxations, default=0), {} if parameters is None else self.by_node(parameters)
-        return self._walk(begun, (i for i in self.frame.windows if 0 < i <= last), by_node, seen)
+        """The rest of the backward pass, to the input. `collected` collects the coefficients at each node."""
+        return self._backward(begun, self._body, {} if parameters is None else self.by_node(parameters), collected)
 
     def minimum(self, finished: LinearBound, *, overwrite: bool = False) -> Tensor:
-        coefficients = finished.pending[0] * self._masks[0] if 0 in self._masks else finished.pending[0]
+        coefficients = finished.weights[0] * self._masks[0] if 0 in self._masks else finished.weights[0]
         return finished.offset + self.region.minimum(coefficients, self._roundoff, overwrite=overwrite)
 
-    def bound(self, rows: Tensor, parameters: Tensor | None = None) -> Tensor:
+    def bound(self, spec: Tensor, parameters: Tensor | None = None) -> Tensor:
         """(B, S). Parameters found in float32 are brought into range first."""
         if parameters is not None:
-            parameters = parameters.to(rows.dtype).nan_to_num(0, 0, 0).clamp(self.joined("least"), self.joined("most"))
-        return self.estimate(rows, parameters).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+            parameters = parameters.to(spec.dtype).nan_to_num(0, 0, 0).clamp(self.joined("least"), self.joined("most"))
+        return self.estimate(spec, parameters).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
 
-    def estimate(self, rows: Tensor, parameters: Tensor | None) -> Tensor:
+    def estimate(self, spec: Tensor, parameters: Tensor | None) -> Tensor:
         """For parameters that are taken to be in range."""
-        return self.minimum(self.finish(self.begin(rows), parameters), overwrite=bool(self.relaxations))
+        return self.minimum(self.finish(self.begin(spec), parameters), overwrite=bool(self.relaxations))
 
-    def follow(
+    def forward(
         self, finished: LinearBound, gradient: Tensor | None = None, *, to_target: bool = False
     ) -> dict[int, Tensor]:
-        """Run the lines of the last walk forwards from its worst input. Fills `gradient`, and returns the values."""
-        values = {0: self.region.minimiser(finished.pending[0].to(finished.offset.dtype))}
+        """Each node's value under the last backward pass's lines, at its worst input. Also fills `gradient`."""
+        values = {0: self.region.minimiser(finished.weights[0].to(finished.offset.dtype))}
         gradients = {} if gradient is None else self.by_node(gradient)
-        last, shape = self.frame.target if to_target else max(self.relaxations, default=0), values[0].shape[:2]
-        for number in (i for i in reversed(self.frame.windows) if 0 < i <= last):
-            node, needed = self.graph.nodes[number], self.frame.footprints[number]
-            inputs = [moved(self._maps(values[i], i), self.frame.windows[i], needed) for i in node.inputs]
+        shape = values[0].shape[:2]
+        for number in reversed(self._head + self._body if to_target else self._body):
+            node, needed = self.graph.nodes[number], self.field.footprints[number]
+            inputs = [moved(self._maps(values[i], i), self.field.windows[i], needed) for i in node.inputs]
             if isinstance(node.op, Linear):
                 value = node.op.apply(inputs).reshape(*shape, -1)
                 value = value + self._biases[number] if number in self._biases else value
             else:
-                value = self.relaxations[number].push(inputs[0].reshape(*shape, -1), gradients.get(number))
+                value = self.relaxations[number].forward(inputs[0].reshape(*shape, -1), gradients.get(number))
             values[number] = value * self._masks[number] if number in self._masks else value
         return values
 
-    def _walk(
-        self,
-        start: LinearBound,
-        numbers: Iterable[int],
-        parameters: dict[int, Tensor],
-        seen: dict[int, Tensor] | None = None,
+    def _backward(
+        self, start: LinearBound, numbers: list[int], parameters: dict[int, Tensor], collected: dict[int, Tensor] | None
     ) -> LinearBound:
-        pending, offset = dict(start.pending), start.offset
+        weights, offset = dict(start.weights), start.offset
         for number in numbers:
-            node, coefficients = self.graph.nodes[number], pending.pop(number).to(offset.dtype)
+            node, coefficients = self.graph.nodes[number], weights.pop(number).to(offset.dtype)
             if number in self._masks:
                 coefficients = coefficients * self._masks[number]
-            if seen is not None:
-                seen[number] = coefficients
+            if collected is not None:
+                collected[number] = coefficients
             if isinstance(node.op, Linear):
-                pulled = node.op.transpose(
-                    coefficients if isinstance(node.op, Dense) else self._maps(coefficients, number)
-                )
+                shaped = coefficients if isinstance(node.op, Dense) else self._maps(coefficients, number)
+                on_inputs = node.op.transpose(shaped)
                 if number in self._biases:
                     offset = offset + dot(coefficients, self._biases[number])
             else:
-                through, gained = self.relaxations[number].pull(coefficients, parameters.get(number))
-                pulled, offset = [self._maps(through, number)], offset + gained
-            for source, share in zip(node.inputs, pulled, strict=True):
-                share = moved(share, self.frame.footprints[number], self.frame.windows[source]).reshape(
-                    *offset.shape, -1
-                )
-                pending[source] = pending[source] + share if source in pending else share
-        return LinearBound(pending, offset)
+                on_input, gained = self.relaxations[number].backward(coefficients, parameters.get(number))
+                on_inputs, offset = [self._maps(on_input, number)], offset + gained
+            for source, share in zip(node.inputs, on_inputs, strict=True):
+                share = moved(share, self.field.footprints[number], self.field.windows[source])
+                share = share.reshape(*offset.shape, -1)
+                weights[source] = weights[source] + share if source in weights else share
+        return LinearBound(weights, offset)
 
-    def _feels_padding(self, number: int) -> bool:
-        """Padding is zero, not a unit. For a ReLU, or an input box, the box [0, 0] says that without a mask."""
+    def _needs_mask(self, number: int) -> bool:
+        """Padding is zero, not a neuron. For a ReLU, or an input box, the box [0, 0] says that without a mask."""
         op = self.graph.nodes[number].op
         return self.region.ball is not None if op is None else not (isinstance(op, ReLU) and op.leak == 0)
 
     def _maps(self, values: Tensor, node: int) -> Tensor:
-        return values.reshape(-1, *self.frame.shapes[node])
+        return values.reshape(-1, *self.field.shapes[node])
 
 
-Guess = Callable[[BackwardBounds, Tensor], Tensor]
-"""(a relaxed network, rows on its output) -> parameters for its relaxations."""
+SlopePredictor = Callable[[BackwardBounds, Tensor], Tensor]
+"""(a relaxed network, a spec matrix on its output) -> parameters for its relaxations."""

@@ -1,7 +1,7 @@
-"""The part of a network that the units of one node depend on.
+"""Receptive fields, so that CROWN's coefficients for a convolution are small patches (auto_LiRPA's "patches" mode).
 
-A unit of a feature map sees only a window of each earlier map. In a local frame each row of a batch is a *site*,
-one position in one image, and every tensor is cut to that site's windows. Otherwise a site is a whole image.
+A neuron of a feature map sees only a window of each earlier map. In a local field each row of a batch is a *site*,
+one position in one image, and every tensor is cut to that site's patches. Otherwise a site is a whole image.
 """
 
 import math
@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from medrobust.bounds.graph.graph import Graph
-from medrobust.bounds.graph.linear_ops import Linear
-from medrobust.bounds.graph.windows import Span, Window, whole
+from medrobust.bounds.graph import Graph, Linear
+from medrobust.bounds.graph.windows import MapWindow, Span, whole
 
 # A coefficient costs about this many multiplications to carry through an activation, being bound by memory.
 _WORK_PER_COEFFICIENT = 60
@@ -21,12 +20,13 @@ _WORK_PER_COEFFICIENT = 60
 class ReceptiveField(NamedTuple):
     target: int
     is_local: bool
-    windows: dict[int, Window | None]
+    windows: dict[int, MapWindow | None]
     """For the target and each node that it depends on, latest first."""
     shapes: dict[int, tuple[int, ...]]
-    footprints: dict[int, Window | None]
+    footprints: dict[int, MapWindow | None]
+    """The window of its inputs that each node reads."""
     work: float
-    """Roughly the multiplications needed to carry one row to the input."""
+    """Roughly the multiplications in the backward pass of one row of a spec."""
 
     @property
     def size(self) -> int:
@@ -34,19 +34,19 @@ class ReceptiveField(NamedTuple):
 
 
 def whole_field(graph: Graph, target: int) -> ReceptiveField:
-    frame = _frame(graph, target, local=False)
-    assert frame
-    return frame
+    field = _field(graph, target, local=False)
+    assert field
+    return field
 
 
 def cheapest_field(graph: Graph, target: int) -> ReceptiveField:
-    local, everything = _frame(graph, target, local=True), whole_field(graph, target)
+    local, everything = _field(graph, target, local=True), whole_field(graph, target)
     return local if local and local.work < everything.work else everything
 
 
-def _frame(graph: Graph, target: int, *, local: bool) -> ReceptiveField | None:
+def _field(graph: Graph, target: int, *, local: bool) -> ReceptiveField | None:
     start = (Span(1, 1, 0), Span(1, 1, 0)) if local else whole(graph.nodes[target].shape)
-    pending: dict[int, Window | None] = {target: start}
+    pending: dict[int, MapWindow | None] = {target: start}
     windows, shapes, footprints, work = {}, {}, {}, 0
     while pending:
         number = max(pending)
@@ -69,47 +69,47 @@ def _frame(graph: Graph, target: int, *, local: bool) -> ReceptiveField | None:
     return ReceptiveField(target, local, windows, shapes, footprints, work)
 
 
-class Sites:
+class Patches:
     """Cuts (B, size) tensors down to (sites, size of window)."""
 
-    def __init__(self, graph: Graph, frame: ReceptiveField, numbers: Tensor | None = None) -> None:
-        """`numbers` counts through images and, in a local frame, the target's positions. None is every image."""
-        self._graph, self._frame = graph, frame
-        self._places: dict[object, tuple[Tensor, Tensor | None]] = {}
+    def __init__(self, graph: Graph, field: ReceptiveField, numbers: Tensor | None = None) -> None:
+        """`numbers` counts through images and, in a local field, the target's positions. None is every image."""
+        self._graph, self._field = graph, field
+        self._located: dict[object, tuple[Tensor, Tensor | None]] = {}
         self.images: Tensor | slice = slice(None) if numbers is None else numbers
-        if frame.is_local:
+        if field.is_local:
             assert numbers is not None
-            height, width, _ = graph.nodes[frame.target].shape
+            height, width, _ = graph.nodes[field.target].shape
             self.images, self._position = numbers // (height * width), (numbers // width % height, numbers % width)
 
     def cut(self, node: int, values: Tensor) -> Tensor:
         """Zero outside the map. `values` may have one row, which serves every image."""
-        if not self._frame.is_local:
+        if not self._field.is_local:
             return values if len(values) == 1 else values[self.images]
         height, width, channels = self._graph.nodes[node].shape
-        places, inside = self._locate(node)
+        indices, inside = self._locate(node)
         if len(values) > 1:
-            places = places + (height * width * torch.as_tensor(self.images))[:, None]
-        window = values.reshape(-1, channels).index_select(0, places.flatten())
+            indices = indices + (height * width * torch.as_tensor(self.images))[:, None]
+        window = values.reshape(-1, channels).index_select(0, indices.flatten())
         if inside is not None:
             window.index_fill_(0, (~inside).flatten().nonzero().squeeze(1), 0)
-        return window.view(len(places), -1)
+        return window.view(len(indices), -1)
 
     def inside(self, node: int) -> Tensor | None:
-        """(sites, size of window): whether a place is in the map and not its padding. None if all are."""
-        inside = self._locate(node)[1] if self._frame.is_local else None
+        """(sites, size of window): whether a position is in the map and not its padding. None if all are."""
+        inside = self._locate(node)[1] if self._field.is_local else None
         return None if inside is None else inside.repeat_interleave(self._graph.nodes[node].shape[2], 1)
 
     def _locate(self, node: int) -> tuple[Tensor, Tensor | None]:
-        window, (height, width, _) = self._frame.windows[node], self._graph.nodes[node].shape
+        window, (height, width, _) = self._field.windows[node], self._graph.nodes[node].shape
         assert window
-        if (key := (window, height, width)) not in self._places:  # a layer and its activation share theirs
+        if (key := (window, height, width)) not in self._located:  # a layer and its activation share theirs
             rows, columns = (
                 (span.start + span.step * position)[:, None] + torch.arange(span.size, device=position.device)
                 for span, position in zip(window, self._position, strict=True)
             )
             kept_rows, kept_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
             inside = ((rows == kept_rows)[:, :, None] & (columns == kept_columns)[:, None]).flatten(1)
-            places = (width * kept_rows[:, :, None] + kept_columns[:, None]).flatten(1)
-            self._places[key] = places, None if inside.all() else inside
-        return self._places[key]
+            indices = (width * kept_rows[:, :, None] + kept_columns[:, None]).flatten(1)
+            self._located[key] = indices, None if inside.all() else inside
+        return self._located[key]

@@ -10,42 +10,37 @@ from torch import Tensor
 
 from medrobust.bounds.graph.graph import Graph, Node
 from medrobust.bounds.graph.linear_ops import Concatenation, Gather, Linear, Sum
-from medrobust.bounds.graph.relaxations import Activation
+from medrobust.bounds.graph.relaxations import Activation, ReLU
 
 
 class Value(NamedTuple):
     """A tensor of the model that depends on the image."""
 
     node: int
-    places: Tensor
-    """Shaped like that tensor: each element's place in the node, or -1 for a zero."""
+    indices: Tensor
+    """Shaped like that tensor: each element's index in the node, or -1 for a zero."""
 
     def rearranged(self, move: Callable[[Tensor], Tensor]) -> "Value":
-        return Value(self.node, move(self.places))
+        return Value(self.node, move(self.indices))
 
 
-Remake = Callable[..., tuple[Tensor | None, Tensor | None]]
+Refresh = Callable[..., tuple[Tensor | None, Tensor | None]]
 """(what a layer has learned) -> its node's weight, or None to keep it, and its bias."""
 
 
-def constant(value: Tensor | float, like: Tensor) -> Tensor:
-    """A copy, since the model may go on to overwrite its own."""
-    return torch.as_tensor(value, dtype=torch.float64, device=like.device).detach().clone()
-
-
-def inverse(places: Tensor) -> Tensor:
-    """For each place in the node, the element of the flattened tensor that lies there."""
-    elements = torch.arange(places.numel(), device=places.device)
-    return torch.empty_like(elements).scatter_(0, places.flatten(), elements)
+def inverse(indices: Tensor) -> Tensor:
+    """For each index in the node, the element of the flattened tensor that lies there."""
+    elements = torch.arange(indices.numel(), device=indices.device)
+    return torch.empty_like(elements).scatter_(0, indices.flatten(), elements)
 
 
 class Builder:
     def __init__(self, image: Tensor) -> None:
         """`image` is a batch of one."""
-        self.device, self.nodes = image.device, list[Node]()
+        self.device, self.nodes, self.layers = image.device, list[Node](), 0
         self.layer: int | None = None
-        """The number of the layer that is being read, among those that learn."""
-        self.remakes: dict[int, tuple[int, Remake]] = {}
+        """The number of the layer that is being traced, among the `layers` so far that have parameters."""
+        self.refreshes: dict[int, tuple[int, Refresh]] = {}
         """For each node that learns: its layer's number, and how it follows from that layer."""
         shape = tuple(image.shape)
         if len(shape) != 4:
@@ -55,86 +50,92 @@ class Builder:
         else:
             self.input = self.maps(self._append(Node(None, (), (*shape[2:], shape[1]))))
 
+    def constant(self, value: Tensor | float) -> Tensor:
+        """A float64 copy, since the model may go on to overwrite its own."""
+        return torch.as_tensor(value, dtype=torch.float64, device=self.device).detach().clone()
+
     def flat(self, node: int, shape: Sequence[int]) -> Value:
         return Value(node, torch.arange(self.nodes[node].size, device=self.device).view(tuple(shape)))
 
     def maps(self, node: int) -> Value:
         """A feature map as the model sees it, (1, C, H, W)."""
-        return self.flat(node, (1, *self.nodes[node].shape)).rearranged(lambda places: places.permute(0, 3, 1, 2))
+        return self.flat(node, (1, *self.nodes[node].shape)).rearranged(lambda indices: indices.permute(0, 3, 1, 2))
 
     def affine(self, op: Linear, inputs: Sequence[int], shape: Sequence[int], bias: Tensor | None = None) -> int:
         """`bias` broadcasts against `shape`."""
         flat = None if bias is None else bias.expand(tuple(shape)).flatten()
         return self._append(Node(op, tuple(inputs), tuple(shape), flat, None if flat is None else flat.abs()))
 
-    def laid_out(self, node: int, places: Tensor) -> int:
-        """A node of the shape of `places` that holds those units in that order."""
+    def laid_out(self, node: int, indices: Tensor) -> int:
+        """A node of the shape of `indices` that holds those neurons in that order."""
         source = self.nodes[node]
-        if places.shape == source.shape and torch.equal(
-            places.flatten(), torch.arange(source.size, device=self.device)
-        ):
+        if torch.equal(indices, self.flat(node, source.shape).indices):
             return node
-        return self.affine(Gather((), places.masked_fill(places < 0, source.size), source.size), [node], places.shape)
+        return self.affine(
+            Gather((), indices.masked_fill(indices < 0, source.size), source.size), [node], indices.shape
+        )
 
     def as_maps(self, value: Value) -> int:
-        if value.places.dim() != 4 or len(value.places) != 1:
+        if value.indices.dim() != 4 or len(value.indices) != 1:
             raise NotImplementedError("on anything but one image's feature maps")
-        return self.laid_out(value.node, value.places[0].permute(1, 2, 0))
+        return self.laid_out(value.node, value.indices[0].permute(1, 2, 0))
 
     def one_to_one(self, value: Value) -> Value:
         """The same tensor, on a node with exactly its elements."""
-        places, size = value.places.flatten(), self.nodes[value.node].size
-        if len(places) == size and (places + 1).bincount(minlength=size + 1)[1:].all():
+        indices, size = value.indices.flatten(), self.nodes[value.node].size
+        if len(indices) == size and (indices + 1).bincount(minlength=size + 1)[1:].all():
             return value
-        if value.places.dim() == 4 and len(value.places) == 1:
+        if value.indices.dim() == 4 and len(value.indices) == 1:
             return self.maps(self.as_maps(value))
-        return self.flat(self.laid_out(value.node, places), value.places.shape)
+        return self.flat(self.laid_out(value.node, indices), value.indices.shape)
 
     def activation(self, op: Activation, value: Value) -> Value:
         value = self.one_to_one(value)
-        return Value(self._append(Node(op, (value.node,), self.nodes[value.node].shape)), value.places)
+        return Value(self._append(Node(op, (value.node,), self.nodes[value.node].shape)), value.indices)
 
     def weighted_sum(self, terms: Sequence[tuple[Value, Tensor | float]], shift: Tensor | float | None = None) -> Value:
         """Σ factor·value + shift, broadcast as PyTorch would."""
-        factors = [constant(factor, self.input.places) for _, factor in terms]
-        bias = None if shift is None else constant(shift, self.input.places)
-        shapes = [t.shape for t in (*(value.places for value, _ in terms), *factors, bias) if t is not None]
+        factors = [self.constant(factor) for _, factor in terms]
+        bias = None if shift is None else self.constant(shift)
+        shapes = [t.shape for t in (*(value.indices for value, _ in terms), *factors, bias) if t is not None]
         shape = torch.broadcast_shapes(*shapes)
-        first = self.one_to_one(terms[0][0].rearranged(lambda places: places.expand(shape)))
-        layout, order = self.nodes[first.node].shape, inverse(first.places)
+        first = self.one_to_one(terms[0][0].rearranged(lambda indices: indices.expand(shape)))
+        layout, order = self.nodes[first.node].shape, inverse(first.indices)
 
         def arranged(tensor: Tensor) -> Tensor:
             return tensor.expand(shape).flatten().index_select(0, order).view(layout)
 
-        inputs = [first.node, *(self.laid_out(value.node, arranged(value.places)) for value, _ in terms[1:])]
-        op = Sum(
-            tuple(factor.reshape(1) if factor.numel() == 1 else _per_channel(arranged(factor)) for factor in factors)
-        )
-        return Value(self.affine(op, inputs, layout, None if bias is None else arranged(bias)), first.places)
+        inputs = [first.node, *(self.laid_out(value.node, arranged(value.indices)) for value, _ in terms[1:])]
+        op = Sum(tuple(f.reshape(1) if f.numel() == 1 else _per_channel(arranged(f)) for f in factors))
+        return Value(self.affine(op, inputs, layout, None if bias is None else arranged(bias)), first.indices)
 
     def concatenation(self, values: Sequence[Value], dim: int) -> Value:
-        if all(value.places.dim() == 4 and len(value.places) == 1 for value in values) and dim % 4 == 1:
+        if all(value.indices.dim() == 4 and len(value.indices) == 1 for value in values) and dim % 4 == 1:
             return self.maps(self._joined([self.as_maps(value) for value in values]))
-        node = self._joined([self.laid_out(value.node, value.places.flatten()) for value in values])
-        parts = torch.arange(self.nodes[node].size, device=self.device).split([v.places.numel() for v in values])
-        return Value(node, torch.cat([p.view(v.places.shape) for p, v in zip(parts, values, strict=True)], dim))
+        node = self._joined([self.laid_out(value.node, value.indices.flatten()) for value in values])
+        parts = torch.arange(self.nodes[node].size, device=self.device).split([v.indices.numel() for v in values])
+        return Value(node, torch.cat([p.view(v.indices.shape) for p, v in zip(parts, values, strict=True)], dim))
 
     def channels(self, value: Value) -> Tensor:
-        """The channel of each unit of the value's node, in a shape that broadcasts against the node's."""
-        numbers = torch.arange(value.places.shape[1], device=self.device).view(-1, *[1] * (value.places.dim() - 2))
-        by_unit = numbers.expand(value.places.shape).flatten()[inverse(value.places)]
-        return _per_channel(by_unit.view(self.nodes[value.node].shape))
+        """The channel of each neuron of the value's node, in a shape that broadcasts against the node's."""
+        numbers = torch.arange(value.indices.shape[1], device=self.device).view(-1, *[1] * (value.indices.dim() - 2))
+        by_neuron = numbers.expand(value.indices.shape).flatten()[inverse(value.indices)]
+        return _per_channel(by_neuron.view(self.nodes[value.node].shape))
 
-    def learns(self, node: int, remake: Remake) -> None:
+    def learns(self, node: int, refresh: Refresh) -> None:
         if self.layer is not None:
-            self.remakes[node] = self.layer, remake
+            self.refreshes[node] = self.layer, refresh
 
-    def mark_as_larger(self, result: Value, a: Value, b: Value) -> None:
+    def maximum(self, a: Value, b: Value) -> Value:
+        """max(a, b) = a + relu(b − a), so max pooling needs no rules of its own, in any method."""
+        excess = self.activation(ReLU(), self.weighted_sum([(b, 1.0), (a, -1.0)]))
+        result = self.weighted_sum([(a, 1.0), (excess, 1.0)])
         self.nodes[result.node] = replace(self.nodes[result.node], larger_of=(a.node, b.node))
+        return result
 
     def finish(self, output: Value) -> Graph:
-        del self.nodes[self.laid_out(output.node, output.places.flatten()) + 1 :]
-        return Graph(simplified(self.nodes), inverse(self.input.places))
+        del self.nodes[self.laid_out(output.node, output.indices.flatten()) + 1 :]
+        return Graph(simplified(self.nodes), inverse(self.input.indices))
 
     def _joined(self, inputs: list[int]) -> int:
         widths = tuple(self.nodes[node].shape[-1] for node in inputs)

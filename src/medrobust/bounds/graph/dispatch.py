@@ -33,7 +33,7 @@ class Dispatches(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.followed: dict[int, Tensor] = {}
-        """Memory that depends on the image. The reader fills this in."""
+        """Memory that depends on the image. The recorder fills this in."""
         self.made: dict[int, Tensor] = {}
         self.given: dict[int, Tensor] = {}
         """Memory that was read but not made in this pass: weights, or the result of a kernel that went unseen."""
@@ -53,7 +53,7 @@ class Dispatches(TorchDispatchMode):
 
     @contextmanager
     def call(self, *, is_vetted: bool) -> Iterator[list[Tensor]]:
-        """A function that the reader saw, which may use the image only if vetted. Yields the tensors that it writes."""
+        """A call that the recorder saw, which may use the image only if vetted. Yields the tensors that it writes."""
         self._is_in_call, self._is_vetted, self._written = True, is_vetted, []
         try:
             yield self._written
@@ -63,7 +63,7 @@ class Dispatches(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunction():  # or the reader would take a scripted operator for a call from Python
+        with torch._C.DisableTorchFunction():  # or the recorder would take a scripted operator for a call from Python
             return self._run(func, args, kwargs or {})
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

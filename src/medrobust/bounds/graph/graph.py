@@ -43,7 +43,7 @@ class Graph:
 
     nodes: tuple[Node, ...]
     order: Tensor
-    """For each unit of node 0, its place in a flattened image."""
+    """For each neuron of node 0, its index in a flattened image."""
     is_sound: bool = True
     """If not, nothing is charged for rounding: what it gives serves a search or a loss, and proves nothing."""
 
@@ -87,7 +87,7 @@ class Graph:
         return {i: replace(n, op=n.op.absolute()) for i, n in enumerate(self.nodes) if isinstance(n.op, Linear)}
 
     @cached_property
-    def single(self) -> "Graph":
+    def fp32(self) -> "Graph":
         """For searches: in float32, unless it is already a graph that proves nothing."""
         if not self.is_sound:
             return self

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from medrobust.bounds.graph.windows import Window
+from medrobust.bounds.graph.windows import MapWindow, Span
 
-_ROWS_WORTH_SORTING_OUT = 48
+_LEAST_ROWS_FOR_SPARSITY = 48
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Linear:
 
     weights: tuple[Tensor, ...]
     mixes: ClassVar[bool] = False
-    """Whether an output sums several units of one input, as a layer with weights does."""
+    """Whether an output sums several neurons of one input, as a layer with weights does."""
 
     def apply(self, inputs: Sequence[Tensor]) -> Tensor:
         raise NotImplementedError
@@ -31,7 +31,7 @@ class Linear:
     def transpose(self, coefficients: Tensor) -> list[Tensor]:
         raise NotImplementedError
 
-    def footprint(self, window: Window) -> Window | None:
+    def footprint(self, window: MapWindow) -> MapWindow | None:
         """The input positions that these output positions read, or None if the operator is not local."""
         return None
 
@@ -70,21 +70,21 @@ class Dense(Linear):
 
     def transpose(self, coefficients: Tensor) -> list[Tensor]:
         """Given (B, S, n), it uses that the S rows of one image tend to have their zeros in the same places."""
-        is_few = coefficients.dim() == 2 or coefficients.shape[1] < _ROWS_WORTH_SORTING_OUT
+        is_few = coefficients.dim() == 2 or coefficients.shape[1] < _LEAST_ROWS_FOR_SPARSITY
         if is_few or coefficients.is_cuda or torch.is_grad_enabled():
             return [coefficients @ weight for weight in self.weights]
-        if coefficients[0, 0].count_nonzero() == 1 and (coefficients.count_nonzero(2) == 1).all():  # single units
-            factors, units = coefficients.sum(2).view(-1, 1), coefficients.nonzero()[:, 2]
-            return [weight.index_select(0, units).mul_(factors) for weight in self.weights]
-        # Units that a ReLU has switched off have no coefficient, and they are often most of a layer.
-        is_live = (coefficients.amax(1) != 0) | (coefficients.amin(1) != 0)
-        if is_live.sum() > 0.75 * is_live.numel():
+        if coefficients[0, 0].count_nonzero() == 1 and (coefficients.count_nonzero(2) == 1).all():  # single neurons
+            factors, neurons = coefficients.sum(2).view(-1, 1), coefficients.nonzero()[:, 2]
+            return [weight.index_select(0, neurons).mul_(factors) for weight in self.weights]
+        # Neurons that a ReLU has switched off have no coefficient, and they are often most of a layer.
+        is_active = (coefficients.amax(1) != 0) | (coefficients.amin(1) != 0)
+        if is_active.sum() > 0.75 * is_active.numel():
             return [coefficients @ weight for weight in self.weights]
         products = [coefficients.new_empty(*coefficients.shape[:2], weight.shape[1]) for weight in self.weights]
         for image, rows in enumerate(coefficients):
-            live = is_live[image].nonzero().squeeze(1)
+            active = is_active[image].nonzero().squeeze(1)
             for weight, out in zip(self.weights, products, strict=True):
-                torch.mm(rows.gather(1, live.expand(len(rows), -1)), weight.index_select(0, live), out=out[image])
+                torch.mm(rows.gather(1, active.expand(len(rows), -1)), weight.index_select(0, active), out=out[image])
         return products
 
     def scaled(self, factors: Tensor) -> Self:
@@ -101,7 +101,7 @@ def _avoids_cudnn(weight: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Convolution(Linear):
-    """Also average pooling, padding, and picking one place of each pooling window. The caller pads, by `footprint`."""
+    """Also average pooling, padding, and one tap of a max pooling window. The caller pads, by `footprint`."""
 
     stride: tuple[int, int]
     padding: tuple[int, int]
@@ -124,9 +124,8 @@ class Convolution(Linear):
             kernel = weight.permute(0, 2, 3, 1)
             return [(coefficients.flatten(1) @ kernel.flatten(1)).view(-1, *kernel.shape[1:])]
         if _avoids_cudnn(weight):
-            return [
-                self._transpose_by_taps(coefficients) if self.groups > 1 else self._transpose_by_products(coefficients)
-            ]
+            transpose = self._transpose_by_taps if self.groups > 1 else self._transpose_by_products
+            return [transpose(coefficients)]
         # PyTorch's float64 kernel is the faster only for the middle layers of narrow networks.
         suits_pytorch = self.groups > 1 or (len(weight) < 32 and weight.shape[1] > 4 and weight.shape[2] > 1)
         if weight.dtype == torch.float64 and not suits_pytorch:
@@ -135,7 +134,7 @@ class Convolution(Linear):
         return [maps.permute(0, 2, 3, 1)]
 
     def _apply_by_taps(self, maps: Tensor) -> Tensor:
-        """One product for each place in the kernel."""
+        """One product for each position in the kernel."""
         kernel = self.weights[0].unflatten(0, (self.groups, -1))
         windows = maps.unflatten(3, (self.groups, -1))
         for axis in (0, 1):
@@ -171,15 +170,12 @@ class Convolution(Linear):
         for i, j in product(*map(range, blocks.shape[:2])):
             if shift := i * columns + j:
                 summed[shift:].addmm_(flat[:-shift], blocks[i, j].contiguous())
-        maps: Tensor = (
-            summed.view(count, rows, columns, down, -1).transpose(2, 3).reshape(count, rows * down, -1, inputs)
-        )
+        maps: Tensor = summed.view(count, rows, columns, down, -1).transpose(2, 3)
+        maps = maps.reshape(count, rows * down, -1, inputs)
         return maps[:, : (height - 1) * down + tall, : (width - 1) * across + wide]
 
-    def footprint(self, window: Window) -> Window:
-        down, across = (
-            window[a].through(self.weights[0].shape[2 + a], self.stride[a], self.padding[a]) for a in (0, 1)
-        )
+    def footprint(self, window: MapWindow) -> MapWindow:
+        down, across = map(Span.through, window, self.weights[0].shape[2:], self.stride, self.padding)
         return down, across
 
     def scaled(self, factors: Tensor) -> Self:
@@ -192,7 +188,7 @@ class Convolution(Linear):
 
 @dataclass(frozen=True)
 class Sum(Linear):
-    """Each input times a factor: one number, one for each channel, or one for each unit.
+    """Each input times a factor: one number, one for each channel, or one for each neuron.
 
     This is a residual sum, and with one input it is batch norm or arithmetic with a constant.
     """
@@ -206,7 +202,7 @@ class Sum(Linear):
     def transpose(self, coefficients: Tensor) -> list[Tensor]:
         return [coefficients * factor for factor in self.weights]
 
-    def footprint(self, window: Window) -> Window | None:
+    def footprint(self, window: MapWindow) -> MapWindow | None:
         return window if all(factor.dim() <= 1 for factor in self.weights) else None
 
     def scaled(self, factors: Tensor) -> Self:
@@ -225,20 +221,20 @@ class Concatenation(Linear):
     def transpose(self, coefficients: Tensor) -> list[Tensor]:
         return list(coefficients.split(list(self.widths), -1))
 
-    def footprint(self, window: Window) -> Window:
+    def footprint(self, window: MapWindow) -> MapWindow:
         return window
 
 
 @dataclass(frozen=True)
 class Gather(Linear):
-    """Any rearrangement. `places` has the output's shape and holds input positions; `size` stands for a zero."""
+    """Any rearrangement. `indices` has the output's shape and holds input positions; `size` stands for a zero."""
 
-    places: Tensor
+    indices: Tensor
     size: int
 
     def apply(self, inputs: Sequence[Tensor]) -> Tensor:
-        return F.pad(inputs[0].flatten(1), (0, 1))[:, self.places]
+        return F.pad(inputs[0].flatten(1), (0, 1))[:, self.indices]
 
     def transpose(self, coefficients: Tensor) -> list[Tensor]:
         summed = coefficients.new_zeros(len(coefficients), self.size + 1)
-        return [summed.index_add_(1, self.places.flatten(), coefficients.flatten(1))[:, :-1]]
+        return [summed.index_add_(1, self.indices.flatten(), coefficients.flatten(1))[:, :-1]]

@@ -2,7 +2,7 @@
 
 A relaxation turns coefficients λ on the outputs into coefficients on the inputs, plus an offset:
 λ·σ(x) ≥ λ'·x + offset for every x in the box. Its parameters may take any value in their range, so a search
-over them can stop anywhere. Coefficients are (B, S, n): S rows for each of B boxes.
+over them can stop anywhere. Coefficients are (B, S, n): S rows of a spec for each of B boxes.
 """
 
 from dataclasses import dataclass
@@ -31,9 +31,9 @@ class Box(NamedTuple):
     lower: Tensor
     upper: Tensor
     rounding: Tensor | None
-    """Charged for each unit of coefficient, to cover floating-point error. None in a search."""
+    """Charged for each coefficient, times its size, to cover floating-point error. None in a search."""
     side: Tensor | None = None
-    """+1 or -1 where a branch has assumed the input's sign. The parameter there is that assumption's multiplier."""
+    """+1 or -1 where a ReLU split has fixed the input's sign. The parameter there is that split's multiplier, β."""
 
 
 class Relaxation:
@@ -44,12 +44,12 @@ class Relaxation:
     least: Tensor
     most: Tensor
 
-    def pull(self, coefficients: Tensor, parameters: Tensor | None) -> tuple[Tensor, Tensor]:
+    def backward(self, coefficients: Tensor, parameters: Tensor | None) -> tuple[Tensor, Tensor]:
         """The coefficients on the input, and the offset."""
         raise NotImplementedError
 
-    def push(self, x: Tensor, gradient: Tensor | None) -> Tensor:
-        """The value at `x` of the lines that the last `pull` used. Writes the bound's gradient for the parameters."""
+    def forward(self, x: Tensor, gradient: Tensor | None) -> Tensor:
+        """The value at `x` of the lines that the last `backward` used. Writes the parameters' `gradient`."""
         raise NotImplementedError
 
 
@@ -75,7 +75,7 @@ class Activation:
         raise NotImplementedError
 
     def cost(self, coefficients: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-        """Roughly how much of a bound each unit's relaxation gives away. It only guides branching."""
+        """Roughly how much of a bound each neuron's relaxation gives away. It only guides branching."""
         raise NotImplementedError
 
     def minimum(self, weight: Tensor, tilt: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ class ReLU(Activation):
 
 
 class _Triangle(Relaxation):
-    """The chord above, and below it any line through the origin. The parameter is that line's slope."""
+    """The triangle relaxation: the chord above, and below it any line through the origin, whose slope is α."""
 
     def __init__(self, leak: float, box: Box, parallel: bool) -> None:
         self.box, self.leak = box, leak
@@ -143,25 +143,25 @@ class _Triangle(Relaxation):
         slope = torch.where(self.box.upper > 0, 1, self.chord)
         return slope if self.box.side is None else slope.masked_fill(self.box.side != 0, torch.inf)
 
-    def pull(self, coefficients: Tensor, parameters: Tensor | None) -> tuple[Tensor, Tensor]:
+    def backward(self, coefficients: Tensor, parameters: Tensor | None) -> tuple[Tensor, Tensor]:
         side, rounding = self.box.side, self.box.rounding
         parameters = self.start if parameters is None else parameters
         self.slope = parameters if side is None else torch.addcmul(self.fixed, parameters, self.free)
-        self.rising, self.falling = coefficients.clamp(min=0), coefficients.clamp(max=0)
-        pulled = (self.rising * self.slope).addcmul_(self.falling, self.chord)
+        self.positive, self.negative = coefficients.clamp(min=0), coefficients.clamp(max=0)
+        on_input = (self.positive * self.slope).addcmul_(self.negative, self.chord)
         if side is not None:
-            pulled.addcmul_(parameters, side, value=-1)
+            on_input.addcmul_(parameters, side, value=-1)
         if rounding is None:
-            return pulled, dot(self.falling, self.intercept)
-        charged = self.rising if side is None else self.rising.addcmul(parameters, side.abs())
-        return pulled, dot(self.falling, self.intercept + rounding) - dot(charged, rounding)
+            return on_input, dot(self.negative, self.intercept)
+        charged = self.positive if side is None else self.positive.addcmul(parameters, side.abs())
+        return on_input, dot(self.negative, self.intercept + rounding) - dot(charged, rounding)
 
-    def push(self, x: Tensor, gradient: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, gradient: Tensor | None) -> Tensor:
         side = self.box.side
         if gradient is not None:
-            torch.mul(x, self.rising if side is None else self.rising * self.free - side, out=gradient)
+            torch.mul(x, self.positive if side is None else self.positive * self.free - side, out=gradient)
         # A blend by 0 or 1, which is much faster than `where`.
-        return (self.slope * x).lerp_(torch.addcmul(self.intercept, self.chord, x), self.falling.sign().neg_())
+        return (self.slope * x).lerp_(torch.addcmul(self.intercept, self.chord, x), self.negative.sign().neg_())
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ class _Tangents(Relaxation):
         self.start = torch.ones_like(lower)
         self.least, self.most = -torch.inf * self.start, torch.inf * self.start
 
-    def pull(self, coefficients: Tensor, parameters: Tensor | None) -> tuple[Tensor, Tensor]:
+    def backward(self, coefficients: Tensor, parameters: Tensor | None) -> tuple[Tensor, Tensor]:
         curve, (lower, upper, rounding, _) = self.curve, self.box
         self.coefficients, sign = coefficients, coefficients.sign()
         self.default = self.below.lerp(self.above, (-sign).clamp_(min=0))
@@ -233,14 +233,12 @@ class _Tangents(Relaxation):
         for end in (lower, upper):
             intercept = curve(end) - self.slope * end
             nearer = sign * intercept < sign * self.intercept
-            self.touch, self.intercept = (
-                torch.where(nearer, end, self.touch),
-                torch.where(nearer, intercept, self.intercept),
-            )
-        pulled, offset = coefficients * self.slope, (coefficients * self.intercept).sum(-1)
-        return pulled, offset if rounding is None else offset - dot(coefficients.abs() + pulled.abs(), rounding)
+            self.touch = torch.where(nearer, end, self.touch)
+            self.intercept = torch.where(nearer, intercept, self.intercept)
+        on_input, offset = coefficients * self.slope, (coefficients * self.intercept).sum(-1)
+        return on_input, offset if rounding is None else offset - dot(coefficients.abs() + on_input.abs(), rounding)
 
-    def push(self, x: Tensor, gradient: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, gradient: Tensor | None) -> Tensor:
         if gradient is not None:
             torch.mul(self.coefficients * self.default, x - self.touch, out=gradient)
         return torch.addcmul(self.intercept, self.slope, x)

@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from medrobust.bounds.graph.builder import Builder, Value, constant, inverse
+from medrobust.bounds.graph.builder import Builder, Value, inverse
 from medrobust.bounds.graph.linear_ops import Convolution, Dense
 from medrobust.bounds.graph.relaxations import ReLU, SigmoidLike
 from medrobust.engine.convolution import pair
+from medrobust.models.folding import batch_norm_scale
 from medrobust.models.operators import CASTS, JOINS
 
 Operand = Value | Tensor | float
@@ -30,7 +31,7 @@ def _fixed(*operands: object) -> None:
 
 
 def _changes_nothing(value: Value, operand: Tensor, neutral: float) -> bool:
-    fits = torch.broadcast_shapes(value.places.shape, operand.shape) == value.places.shape
+    fits = torch.broadcast_shapes(value.indices.shape, operand.shape) == value.indices.shape
     return fits and bool((operand == neutral).all())
 
 
@@ -39,8 +40,8 @@ def _slide(b: Builder, node: int, op: Convolution, size: Sequence[int], bias: Te
 
 
 def _each_channel(b: Builder, x: Value, kernel: Tensor, stride: Size, padding: Size, size: Sequence[int]) -> Value:
-    channels = x.places.shape[1]
-    weight = constant(kernel, x.places).repeat(channels, 1, 1, 1)
+    channels = x.indices.shape[1]
+    weight = b.constant(kernel).repeat(channels, 1, 1, 1)
     return _slide(b, b.as_maps(x), Convolution((weight,), pair(stride), pair(padding), channels), size)
 
 
@@ -56,9 +57,8 @@ def conv2d(
 ) -> Value:
     _fixed(weight, bias)
     node = b.as_maps(input)
-    size = F.conv2d(
-        input.places.to("meta", weight.dtype), weight.to("meta"), None, stride, padding, dilation, groups
-    ).shape[2:]
+    empty = input.indices.to("meta", weight.dtype)
+    size = F.conv2d(empty, weight.to("meta"), None, stride, padding, dilation, groups).shape[2:]
     down, across = pair(dilation)
     sides = (weight.shape[2] - 1) * down + 1, (weight.shape[3] - 1) * across + 1
 
@@ -70,42 +70,42 @@ def conv2d(
         return kernel.contiguous(memory_format=torch.channels_last)
 
     if isinstance(padding, str):
-        padding = [(side - 1) // 2 * (padding == "same") for side in sides]
-    op = Convolution((dilated(constant(weight, weight)),), pair(stride), pair(padding), groups)
-    output = _slide(b, node, op, size, None if bias is None else constant(bias, weight))
+        padding = [(side - 1) // 2 if padding == "same" else 0 for side in sides]
+    op = Convolution((dilated(b.constant(weight)),), pair(stride), pair(padding), groups)
+    output = _slide(b, node, op, size, None if bias is None else b.constant(bias))
     b.learns(output.node, lambda weight, bias: (dilated(weight), bias))
     return output
 
 
 def linear(b: Builder, input: Value, weight: Tensor, bias: Tensor | None = None) -> Value:
     _fixed(weight, bias)
-    if weight.dim() != 2 or input.places.numel() != weight.shape[1]:
+    if weight.dim() != 2 or input.indices.numel() != weight.shape[1]:
         raise NotImplementedError("on more than one vector for each image")
     x = b.one_to_one(input)
-    order = inverse(x.places)
+    order = inverse(x.indices)
     is_in_order = bool((order.diff() == 1).all())
 
     def reordered(weight: Tensor) -> Tensor:
         return weight if is_in_order else weight.gather(1, order.expand_as(weight))
 
-    op = Dense((reordered(constant(weight, weight)),))
-    node = b.affine(op, [x.node], (len(weight),), None if bias is None else constant(bias, weight).flatten())
+    op = Dense((reordered(b.constant(weight)),))
+    node = b.affine(op, [x.node], (len(weight),), None if bias is None else b.constant(bias).flatten())
     b.learns(node, lambda weight, bias: (reordered(weight), bias))
-    return b.flat(node, (*input.places.shape[:-1], len(weight)))
+    return b.flat(node, (*input.indices.shape[:-1], len(weight)))
 
 
 def matmul(b: Builder, input: Value | Tensor, other: Value | Tensor) -> Value:
     if isinstance(input, Value) and isinstance(other, Tensor) and other.dim() == 2:
         return linear(b, input, other.T)
-    if isinstance(input, Tensor) and isinstance(other, Value) and other.places.shape[1:] in ((), (1,)):
+    if isinstance(input, Tensor) and isinstance(other, Value) and other.indices.shape[1:] in ((), (1,)):
         product = linear(b, other.rearranged(torch.flatten), input)
-        return product.rearranged(lambda places: places.view(-1, *other.places.shape[1:]))
+        return product.rearranged(lambda indices: indices.view(-1, *other.indices.shape[1:]))
     raise NotImplementedError("other than of one vector with a fixed matrix")
 
 
 def add(b: Builder, input: Operand, other: Operand, alpha: float = 1, *, sign: int = 1) -> Value:
     terms = [(input, 1.0), (other, sign * alpha)]
-    shifts = [factor * constant(term, b.input.places) for term, factor in terms if not isinstance(term, Value)]
+    shifts = [factor * b.constant(term) for term, factor in terms if not isinstance(term, Value)]
     if isinstance(input, Value) and shifts and _changes_nothing(input, shifts[0], 0):
         return input
     return b.weighted_sum([(term, factor) for term, factor in terms if isinstance(term, Value)], *shifts)
@@ -115,14 +115,14 @@ def mul(b: Builder, input: Operand, other: Operand) -> Value:
     value, factor = (input, other) if isinstance(input, Value) else (other, input)
     _fixed(factor)
     assert isinstance(value, Value)
-    scale = constant(factor, value.places)  # type: ignore[arg-type]
+    scale = b.constant(factor)  # type: ignore[arg-type]
     return value if _changes_nothing(value, scale, 1) else b.weighted_sum([(value, scale)])
 
 
 def div(b: Builder, input: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
     if isinstance(other, Value) or rounding_mode:
         raise NotImplementedError("other than by a constant")
-    return mul(b, input, 1 / constant(other, b.input.places))
+    return mul(b, input, 1 / b.constant(other))
 
 
 def batch_norm(
@@ -141,11 +141,11 @@ def batch_norm(
         raise NotImplementedError("with batch statistics")
 
     def channels(values: Tensor | float) -> Tensor:
-        return constant(values, running_mean).view(-1, *[1] * (input.places.dim() - 2))
+        return b.constant(values).view(-1, *[1] * (input.indices.dim() - 2))
 
     # In two steps, so that the rounding term sees the terms of the shift before they cancel.
     centred = b.weighted_sum([(input, 1.0)], -channels(running_mean))
-    scale = channels(1.0 if weight is None else weight) / (channels(running_var) + eps).sqrt()
+    scale = batch_norm_scale(None if weight is None else channels(weight), channels(running_var), eps)
     output = b.weighted_sum([(centred, scale)], None if bias is None else channels(bias))
     channel = b.channels(output)
     b.learns(centred.node, lambda mean, scale, shift: (None, -mean[channel]))
@@ -161,13 +161,15 @@ def leaky_relu(b: Builder, input: Value, negative_slope: float = 0.01, inplace: 
 
 def pad(b: Builder, input: Value, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Value:
     if mode != "constant":
-        return input.rearranged(lambda places: F.pad(places.double(), pad, mode).long())
-    padded = input.rearranged(lambda places: F.pad(places, pad, value=-1))
-    if input.places.dim() == 4 and len(pad) >= 4 and not any(pad[4:]):  # as a convolution, it stays local
-        padded = _each_channel(b, input, torch.ones(1, 1), 1, (pad[2], pad[0]), padded.places.shape[2:])
+        return input.rearranged(lambda indices: F.pad(indices.double(), pad, mode).long())
+    padded = input.rearranged(lambda indices: F.pad(indices, pad, value=-1))
+    if input.indices.dim() == 4 and len(pad) >= 4 and not any(pad[4:]):  # as a convolution, it stays local
+        padded = _each_channel(b, input, torch.ones(1, 1), 1, (pad[2], pad[0]), padded.indices.shape[2:])
     if not value:
         return padded
-    return b.weighted_sum([(padded, 1.0)], F.pad(torch.zeros_like(input.places, dtype=torch.float64), pad, value=value))
+    return b.weighted_sum(
+        [(padded, 1.0)], F.pad(torch.zeros_like(input.indices, dtype=torch.float64), pad, value=value)
+    )
 
 
 def avg_pool2d(
@@ -181,46 +183,37 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Value:
     geometry = (pair(kernel_size), pair(stride or kernel_size), pair(padding), ceil_mode)
-    ones = torch.ones_like(input.places[:1, :1], dtype=torch.float64)
-    weights = F.avg_pool2d(ones, *geometry, count_include_pad, divisor_override) / F.avg_pool2d(
-        ones, *geometry, True, 1
-    )
+    ones = torch.ones_like(input.indices[:1, :1], dtype=torch.float64)
+    counts = F.avg_pool2d(ones, *geometry, True, 1)
+    weights = F.avg_pool2d(ones, *geometry, count_include_pad, divisor_override) / counts
     sums = _each_channel(b, input, torch.ones(geometry[0]), geometry[1], geometry[2], weights.shape[2:])
     return b.weighted_sum([(sums, weights)])
 
 
 def adaptive_avg_pool2d(b: Builder, input: Value, output_size: int | Sequence[int | None]) -> Value:
-    sides = input.places.shape[2:]
+    sides = input.indices.shape[2:]
     wanted = [output_size] * 2 if isinstance(output_size, int) else output_size
     counts = [count or side for count, side in zip(wanted, sides, strict=True)]
     if not any(side % count for side, count in zip(sides, counts, strict=True)):
         return avg_pool2d(b, input, [side // count for side, count in zip(sides, counts, strict=True)])
     # Uneven windows, one by one.
     edges = [[slice(i * s // n, -(-(i + 1) * s // n)) for i in range(n)] for s, n in zip(sides, counts, strict=True)]
-    cells = [[mean(b, Value(input.node, input.places[..., r, c]), (2, 3), True) for c in edges[1]] for r in edges[0]]
+    cells = [[mean(b, Value(input.node, input.indices[..., r, c]), (2, 3), True) for c in edges[1]] for r in edges[0]]
     return b.concatenation([b.concatenation(row, 3) for row in cells], 2)
 
 
 def total(b: Builder, input: Value, dim: Size | None = None, keepdim: bool = False) -> Value:
     axes = [dim] if isinstance(dim, int) else dim or ()
-    if input.places.dim() != 4 or not axes or not {axis % 4 for axis in axes} <= {2, 3}:
+    if input.indices.dim() != 4 or not axes or not {axis % 4 for axis in axes} <= {2, 3}:
         raise NotImplementedError("other than over the height and width of feature maps")
-    kernel = [input.places.shape[axis] if axis in axes or axis - 4 in axes else 1 for axis in (2, 3)]
+    kernel = [input.indices.shape[axis] if axis in axes or axis - 4 in axes else 1 for axis in (2, 3)]
     summed = avg_pool2d(b, input, kernel, divisor_override=1)
-    return summed if keepdim else summed.rearranged(lambda places: places.squeeze(tuple(axes)))
+    return summed if keepdim else summed.rearranged(lambda indices: indices.squeeze(tuple(axes)))
 
 
 def mean(b: Builder, input: Value, dim: Size | None = None, keepdim: bool = False) -> Value:
     summed = total(b, input, dim, keepdim)
-    return div(b, summed, input.places.numel() // summed.places.numel())
-
-
-def _larger(b: Builder, first: Value, second: Value) -> Value:
-    """max(p, q) = p + relu(q − p), so max pooling needs no rules of its own, in any method."""
-    excess = b.activation(ReLU(), b.weighted_sum([(second, 1.0), (first, -1.0)]))
-    result = b.weighted_sum([(first, 1.0), (excess, 1.0)])
-    b.mark_as_larger(result, first, second)
-    return result
+    return div(b, summed, input.indices.numel() // summed.indices.numel())
 
 
 def max_pool2d(
@@ -237,21 +230,19 @@ def max_pool2d(
     if return_indices or gaps != (1, 1):
         raise NotImplementedError("with indices or dilation")
     x = b.maps(b.as_maps(input))
-    size = F.max_pool2d(x.places[:, :1].double(), kernel, strides, pads, ceil_mode=ceil_mode).shape[2:]
+    size = F.max_pool2d(x.indices[:, :1].double(), kernel, strides, pads, ceil_mode=ceil_mode).shape[2:]
     # Zeros around a ReLU's output never win. Around anything else, repeat the edge, which is in the window anyway.
-    reach = [(size[a] - 1) * strides[a] + kernel[a] - pads[a] - x.places.shape[2 + a] for a in (0, 1)]
+    reach = [(size[a] - 1) * strides[a] + kernel[a] - pads[a] - x.indices.shape[2 + a] for a in (0, 1)]
     if max(*pads, *reach) > 0 and b.nodes[x.node].op != ReLU():
-        x, pads = (
-            b.maps(b.as_maps(pad(b, x, (pads[1], max(0, reach[1]), pads[0], max(0, reach[0])), "replicate"))),
-            (0, 0),
-        )
+        padded = pad(b, x, (pads[1], max(0, reach[1]), pads[0], max(0, reach[0])), "replicate")
+        x, pads = b.maps(b.as_maps(padded)), (0, 0)
     for axis in (0, 1):
         step = [strides[a] if a == axis else 1 for a in (0, 1)]
-        shape = [size[a] if a == axis else x.places.shape[2 + a] for a in (0, 1)]
+        shape = [size[a] if a == axis else x.indices.shape[2 + a] for a in (0, 1)]
         starts = [[pads[a] - tap if a == axis else 0 for a in (0, 1)] for tap in range(kernel[axis])]
         taps = [_each_channel(b, x, torch.ones(1, 1), step, start, shape) for start in starts]
         while len(taps) > 1:
-            taps = [reduce(partial(_larger, b), taps[i : i + 2]) for i in range(0, len(taps), 2)]
+            taps = [reduce(b.maximum, taps[i : i + 2]) for i in range(0, len(taps), 2)]
         x = taps[0]
     return x
 

@@ -55,10 +55,8 @@ def _leaves(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...]
         yield path, value.tobytes()
     elif isinstance(value, random.Random | np.random.RandomState | np.random.Generator):
         with suppress(NotImplementedError):  # SystemRandom has no state
-            yield (
-                path,
-                repr(value.bit_generator.state if isinstance(value, np.random.Generator) else value.__reduce__()),
-            )
+            state = value.bit_generator.state if isinstance(value, np.random.Generator) else value.__reduce__()
+            yield path, repr(state)
     elif len(path) <= _DEPTH and not isinstance(value, nn.Module | ModuleType | type):
         for key, part in _parts(value):
             yield (*path, str(key)), type(part)

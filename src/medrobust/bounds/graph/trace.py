@@ -1,4 +1,4 @@
-"""Reading a graph from an nn.Module, by watching it run.
+"""Tracing an nn.Module into a graph, by watching it run.
 
 Whatever does not depend on the image is simply computed. Whatever does goes through a rule, or is refused by name.
 That something is constant is established from where its memory came from, never from its values.
@@ -36,27 +36,22 @@ class UnboundableError(InputError):
     """The model does something that the bounds have no rule for."""
 
 
-class Reading(NamedTuple):
-    graph: Graph
-    builder: Builder
-    """Holds the nodes as they were before folding."""
-    layers: int
-    """How many calls of a layer that learns there were."""
-
-
 def read_graph(model: nn.Module, x: Tensor, *, as_classifier: bool = True) -> Graph:
     """The graph of the model in evaluation mode, checked against the model itself on `x` and beside it."""
-    return read(model, x, as_classifier=as_classifier, to_train=False).graph
+    return trace(model, x, as_classifier=as_classifier, to_train=False)[0]
 
 
-def read(model: nn.Module, x: Tensor, *, as_classifier: bool, to_train: bool) -> Reading:
-    """`to_train` refuses a parameter that is used outside the layers whose weights can be read anew."""
+def trace(model: nn.Module, x: Tensor, *, as_classifier: bool, to_train: bool) -> tuple[Graph, Builder]:
+    """The graph, and its builder, which holds the nodes as they were before folding.
+
+    `to_train` refuses a parameter that is used outside the layers whose weights can be read anew.
+    """
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise UnboundableError("A TorchScript module cannot be bounded. Use the nn.Module that it came from.")
     image = x[:1].detach().as_subclass(Tensor)
     with evaluating(model), full_precision(x.device), torch.no_grad(), seeded(0, x.device), uncompiled():
-        recorder, value = _record(model, image, as_classifier=as_classifier, to_train=to_train)
-        graph = recorder.builder.finish(value)
+        builder, value = _record(model, image, as_classifier=as_classifier, to_train=to_train)
+        graph = builder.finish(value)
 
         probes = torch.cat([x[:3], image.lerp(torch.rand_like(image), 0.1)])
         expected = Exact(model)(probes)
@@ -66,10 +61,10 @@ def read(model: nn.Module, x: Tensor, *, as_classifier: bool, to_train: bool) ->
     tolerance = 1e-3 * float(expected.abs().max()) + 1e-5 * max(float(value.abs().max()) for value in values)
     if not (values[-1] - expected).abs().max() <= tolerance < math.inf:
         raise UnboundableError("The model cannot be bounded: it is not one fixed, finite function of each image.")
-    return Reading(graph, recorder.builder, recorder.layers)
+    return graph, builder
 
 
-def _record(model: nn.Module, image: Tensor, *, as_classifier: bool, to_train: bool) -> tuple["_Recorder", Value]:
+def _record(model: nn.Module, image: Tensor, *, as_classifier: bool, to_train: bool) -> tuple[Builder, Value]:
     # The first pass lets the model set itself up. The second shows which tensors outlast a pass.
     model(image.clone())
     with Dispatches() as earlier, _Operands(earlier):
@@ -96,7 +91,7 @@ def _record(model: nn.Module, image: Tensor, *, as_classifier: bool, to_train: b
         raise UnboundableError(f"The operator {value.operator!r} cannot be bounded.")
     if not isinstance(value, Value):
         raise UnboundableError("The model's output does not follow from its input by PyTorch operations.")
-    return recorder, value
+    return recorder.builder, value
 
 
 class _Operands(TorchFunctionMode):
@@ -123,7 +118,7 @@ class _Unbounded(NamedTuple):
 class _Recorder(TorchFunctionMode):
     def __init__(self, image: Tensor, dispatches: Dispatches) -> None:
         super().__init__()
-        self.builder, self.layers, self._dispatches = Builder(image), 0, dispatches
+        self.builder, self._dispatches = Builder(image), dispatches
         # Holding each tensor keeps its id from being reused. None marks one that was changed through another view.
         self._known: dict[int, tuple[Tensor, Value | _Unbounded | None]] = {}
         self._follow(image, self.builder.input)
@@ -148,8 +143,8 @@ class _Recorder(TorchFunctionMode):
 
     def _call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, dispatches = operator_name(func), self._dispatches
-        self.builder.layer = self.layers if name in LAYERS else None
-        self.layers += name in LAYERS
+        self.builder.layer = self.builder.layers if name in LAYERS else None
+        self.builder.layers += name in LAYERS
         tensors = list(tensors_in([args, kwargs]))
         followed = [t for t in tensors if id(t) in self._known]
         for tensor in tensors:
@@ -171,7 +166,7 @@ class _Recorder(TorchFunctionMode):
         results = list(tensors_in(output))
         each: Sequence[Value | _Unbounded] = [values] * len(results) if isinstance(values, _Unbounded) else values
         for tensor, value in zip(results, each, strict=True):
-            fits = isinstance(value, _Unbounded) or tensor.shape == value.places.shape
+            fits = isinstance(value, _Unbounded) or tensor.shape == value.indices.shape
             if tensor.dtype not in (torch.float32, torch.float64) or not fits:
                 raise UnboundableError(f"The operator {name!r}, giving {tensor.dtype}, cannot be bounded.")
             self._follow(tensor, value)
@@ -219,5 +214,5 @@ class _Recorder(TorchFunctionMode):
 def _move(func: Callable[..., Any], given: tuple[Any, ...], named: dict[str, Any]) -> list[Value]:
     if not given or not isinstance(given[0], Value):
         raise NotImplementedError("by an index that depends on the image")
-    moved = func(given[0].places.clone(memory_format=torch.contiguous_format), *given[1:], **named)
-    return [Value(given[0].node, places) for places in tensors_in(moved)]
+    moved = func(given[0].indices.clone(memory_format=torch.contiguous_format), *given[1:], **named)
+    return [Value(given[0].node, indices) for indices in tensors_in(moved)]

@@ -16,16 +16,18 @@ from medrobust.bounds.graph.builder import simplified
 from medrobust.bounds.graph.graph import Graph
 from medrobust.bounds.graph.linear_ops import Linear
 from medrobust.bounds.graph.rules import LAYERS
-from medrobust.bounds.graph.trace import UnboundableError, read
+from medrobust.bounds.graph.trace import UnboundableError, trace
 from medrobust.engine import Network
+from medrobust.models.folding import batch_norm_scale
 from medrobust.models.operators import operator_name
 
 
 class TrainableGraph:
     def __init__(self, model: nn.Module, x: Tensor) -> None:
-        self.first, builder, self._layers = read(model, x, as_classifier=True, to_train=True)
+        self.first, builder = trace(model, x, as_classifier=True, to_train=True)
         """The graph with the weights that the model had when it was read."""
-        self._nodes, self._remakes = [node.to(x.dtype) for node in builder.nodes], builder.remakes
+        self._nodes = [node.to(x.dtype) for node in builder.nodes]
+        self._layers, self._refreshes = builder.layers, builder.refreshes
 
     def run(self, network: Network, x: Tensor) -> tuple[Tensor, Graph]:
         """The network's output, and the graph of the function that it computed. The graph proves nothing."""
@@ -34,9 +36,9 @@ class TrainableGraph:
         if len(watcher.layers) != self._layers:
             raise UnboundableError("A model that runs other layers in training than in evaluation cannot be bounded.")
         nodes = list(self._nodes)
-        for number, (layer, remake) in self._remakes.items():
+        for number, (layer, refresh) in self._refreshes.items():
             if number < len(nodes):
-                node, (weight, bias) = nodes[number], remake(*watcher.layers[layer])
+                node, (weight, bias) = nodes[number], refresh(*watcher.layers[layer])
                 assert isinstance(node.op, Linear)
                 op = node.op if weight is None else replace(node.op, weights=(weight,))
                 nodes[number] = replace(node, op=op, bias=None if bias is None else bias.expand(node.shape).flatten())
@@ -75,14 +77,14 @@ class _Watcher(TorchFunctionMode):
     ) -> Tensor:
         """Written out, since the bound needs gradients through the statistics and PyTorch's kernel hides them."""
         x = input.movedim(1, -1)
-        units = x.flatten(0, -2).to(running_mean.dtype)
-        mean = units.mean(0) if training else running_mean
-        centred = units - mean
+        samples = x.flatten(0, -2).to(running_mean.dtype)
+        mean = samples.mean(0) if training else running_mean
+        centred = samples - mean
         variance = centred.square().mean(0) if training else running_var
         if training:
             running_mean.lerp_(mean.detach(), momentum)
-            running_var.lerp_(variance.detach() * (len(units) / max(1, len(units) - 1)), momentum)
-        scale = (variance + eps).rsqrt() if weight is None else weight * (variance + eps).rsqrt()
+            running_var.lerp_(variance.detach() * (len(samples) / max(1, len(samples) - 1)), momentum)
+        scale = batch_norm_scale(weight, variance, eps)
         self._note(mean, scale, bias)
         output = centred * scale if bias is None else torch.addcmul(bias, centred, scale)
         output = output.view(x.shape).movedim(-1, 1)

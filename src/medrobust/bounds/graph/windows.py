@@ -21,15 +21,15 @@ class Span(NamedTuple):
         return Span(max(self.start + self.size, other.start + other.size) - start, self.step, start)
 
 
-Window = tuple[Span, Span]
+MapWindow = tuple[Span, Span]
 
 
-def whole(shape: tuple[int, ...]) -> Window | None:
+def whole(shape: tuple[int, ...]) -> MapWindow | None:
     """All of a feature map, whatever the site. A flat value has no window."""
     return (Span(shape[0], 0, 0), Span(shape[1], 0, 0)) if len(shape) == 3 else None
 
 
-def moved(values: Tensor, source: Window | None, target: Window | None) -> Tensor:
+def moved(values: Tensor, source: MapWindow | None, target: MapWindow | None) -> Tensor:
     """(M, h, w, C) over one window, cut or padded with zeros to cover another."""
     if source is None or target is None or source == target:
         return values

@@ -51,9 +51,8 @@ def read_property(path: Path) -> Property:
             raise ValueError(f"it is longer than {MOST_CHARACTERS:,} characters")
         return parse_property(text)
     except (ValueError, OSError, EOFError, zlib.error) as error:
-        raise InputError(
-            f"{path} is not a usable VNN-LIB property: {getattr(error, 'strerror', None) or error}."
-        ) from error
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{path} is not a usable VNN-LIB property: {reason}.") from error
 
 
 def parse_property(text: str) -> Property:
@@ -66,8 +65,8 @@ def parse_property(text: str) -> Property:
                 case ["declare-const", str(name), "Real"] if _VARIABLE.fullmatch(name):
                     declared.add(name)
                 case ["assert", formula]:
-                    ways = _ways(formula, declared)
-                    always.extend(ways[0]) if len(ways) == 1 else choices.append(ways)
+                    dnf = _dnf(formula, declared)
+                    always.extend(dnf[0]) if len(dnf) == 1 else choices.append(dnf)
                 case ["set-logic" | "set-info" | "check-sat" | "get-model" | "exit", *_]:
                     pass
                 case _:
@@ -78,11 +77,11 @@ def parse_property(text: str) -> Property:
     if not inputs or declared != {f"{v}_{i}" for v, count in (("X", inputs), ("Y", outputs)) for i in range(count)}:
         raise ValueError("it must declare X_0, X_1, ... and Y_0, Y_1, ... with none left out")
 
-    # Ways that share their conditions on the input share a box, which is worked out once.
+    # Conjunctions that share their conditions on the input share a box, which is worked out once.
     grouped: dict[tuple[Condition, ...], list[tuple[Condition, ...]]] = defaultdict(list)
     shared_box, shared_outputs = _by_side(always)
-    for way in _all_of(choices):
-        box, conditions = _by_side(way)
+    for conjunction in _all_of(choices):
+        box, conditions = _by_side(conjunction)
         grouped[box].append(shared_outputs + conditions)
     cases = [Case(*_box(shared_box + box, inputs), clauses) for box, clauses in grouped.items()]
     return Property(inputs, outputs, [c for c in cases if all(a <= b for a, b in zip(c.lower, c.upper, strict=True))])
@@ -113,15 +112,15 @@ def _commands(text: str) -> list[tuple[int, Expression]]:
     return commands
 
 
-def _ways(formula: Expression, declared: set[str]) -> list[list[Condition]]:
-    """Disjunctive normal form: the formula holds if all the conditions of some way do."""
+def _dnf(formula: Expression, declared: set[str]) -> list[list[Condition]]:
+    """Disjunctive normal form: the formula holds if all the conditions of some conjunction do."""
     match formula:
         case ["or", *parts] if parts:
-            return [way for part in parts for way in _ways(part, declared)]
+            return [conjunction for part in parts for conjunction in _dnf(part, declared)]
         case ["and", *parts] if parts:
-            return _all_of([_ways(part, declared) for part in parts])
+            return _all_of([_dnf(part, declared) for part in parts])
         case ["=", left, right]:
-            return _ways(["and", ["<=", left, right], [">=", left, right]], declared)
+            return _dnf(["and", ["<=", left, right], [">=", left, right]], declared)
         case ["<=" | "<" | ">=" | ">" as relation, left, right]:
             terms = _linear(["-", left, right] if "<" in relation else ["-", right, left], declared)
             constant = terms.pop("", Fraction())
@@ -146,9 +145,9 @@ def _linear(term: Expression, declared: set[str]) -> dict[str, Fraction]:
             raise ValueError(f"{other[:40]!r} is neither a declared variable nor a finite number")
         case ["+" | "-" as operator, *parts] if parts:
             total: dict[str, Fraction] = defaultdict(Fraction)
-            for place, part in enumerate(parts):
+            for index, part in enumerate(parts):
                 for name, coefficient in _linear(part, declared).items():
-                    total[name] += -coefficient if operator == "-" and (place or len(parts) == 1) else coefficient
+                    total[name] += -coefficient if operator == "-" and (index or len(parts) == 1) else coefficient
             return total
         case ["*", left, right]:
             factor, rest = sorted((_linear(left, declared), _linear(right, declared)), key=lambda t: set(t) != {""})
@@ -158,11 +157,9 @@ def _linear(term: Expression, declared: set[str]) -> dict[str, Fraction]:
 
 
 def _by_side(conditions: list[Condition]) -> tuple[tuple[Condition, ...], tuple[Condition, ...]]:
-    on_input = [any(name[0] == "X" for name, _ in condition.terms) for condition in conditions]
-    first, second = (
-        tuple(c for c, is_on in zip(conditions, on_input, strict=True) if is_on == side) for side in (True, False)
-    )
-    return first, second
+    """The conditions on the input, and those on the output."""
+    on_input = [(c, any(name[0] == "X" for name, _ in c.terms)) for c in conditions]
+    return tuple(c for c, is_on in on_input if is_on), tuple(c for c, is_on in on_input if not is_on)
 
 
 def _box(conditions: tuple[Condition, ...], inputs: int) -> tuple[tuple[Fraction, ...], tuple[Fraction, ...]]:
@@ -170,13 +167,11 @@ def _box(conditions: tuple[Condition, ...], inputs: int) -> tuple[tuple[Fraction
     upper: dict[str, Fraction] = {}
     for terms, constant, strict in conditions:
         if len(terms) > 1 or strict:
-            raise ValueError(
-                f"the inputs must form a closed box, but see the condition on {' and '.join(n for n, _ in terms)}"
-            )
+            involved = " and ".join(name for name, _ in terms)
+            raise ValueError(f"the inputs must form a closed box, but see the condition on {involved}")
         ((name, coefficient),) = terms
-        ends, tighter, end = (
-            (upper, min, -constant / coefficient) if coefficient > 0 else (lower, max, -constant / coefficient)
-        )
+        ends, tighter = (upper, min) if coefficient > 0 else (lower, max)
+        end = -constant / coefficient
         ends[name] = tighter(ends.get(name, end), end)
     names = [f"X_{i}" for i in range(inputs)]
     if unbounded := [name for name in names if name not in lower or name not in upper]:

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from medrobust.bounds.bab.query import Query
 from medrobust.bounds.bab.solve import branch_and_bound
-from medrobust.bounds.graph.graph import Graph
-from medrobust.bounds.graph.trace import UnboundableError, read_graph
+from medrobust.bounds.graph import Graph, UnboundableError, read_graph
 from medrobust.bounds.region import Region
 from medrobust.bounds.vnnlib.parser import Case, Condition, read_property
 from medrobust.deadline import Deadline
@@ -53,10 +52,9 @@ def verify_property(network: Path, specification: Path, deadline: Deadline, devi
             f"{specification} has {stated.inputs} inputs and {stated.outputs} outputs, "
             f"but {network} has {math.prod(model.input_shape)} and {model.outputs}."
         )
+    example = torch.full((1, *model.input_shape), 0.5, device=device, dtype=model.dtype)
     try:
-        graph = read_graph(
-            model, torch.full((1, *model.input_shape), 0.5, device=device, dtype=model.dtype), as_classifier=False
-        )
+        graph = read_graph(model, example, as_classifier=False)
     except UnboundableError as error:
         raise UnboundableError(f"{network}: {error}") from error
 
@@ -66,9 +64,7 @@ def verify_property(network: Path, specification: Path, deadline: Deadline, devi
         for share in ([_FIRST_LOOK / len(cases)] if len(cases) > 1 else []) + [None]:
             left, seconds = [], deadline.left * share if share else math.inf
             for case in cases:
-                answer = backoff(
-                    partial(branch_and_bound, _query(graph, model, case, stated.outputs), deadline.within(seconds))
-                )
+                answer = backoff(partial(branch_and_bound, _query(graph, model, case), deadline.within(seconds)))
                 if answer.counterexample is not None:
                     inputs = answer.counterexample.numpy()
                     return Verdict("sat", inputs, model.reference(inputs))
@@ -80,13 +76,11 @@ def verify_property(network: Path, specification: Path, deadline: Deadline, devi
     return Verdict("unknown" if cases else "unsat")
 
 
-def _query(graph: Graph, model: OnnxModel, case: Case, outputs: int) -> Query:
+def _query(graph: Graph, model: OnnxModel, case: Case) -> Query:
     always_true = Condition((), Fraction(-1), False)
     clauses = [clause or (always_true,) for clause in case.clauses]
-    conditions = {
-        condition: row for row, condition in enumerate(dict.fromkeys(c for clause in clauses for c in clause))
-    }
-    weight, mask = np.zeros((len(conditions), outputs)), np.zeros((len(clauses), len(conditions)), bool)
+    conditions = {c: row for row, c in enumerate(dict.fromkeys(c for clause in clauses for c in clause))}
+    weight, mask = np.zeros((len(conditions), model.outputs)), np.zeros((len(clauses), len(conditions)), bool)
     for condition, row in conditions.items():
         for name, coefficient in condition.terms:
             weight[row, int(name[2:])] = coefficient
@@ -116,10 +110,8 @@ def _query(graph: Graph, model: OnnxModel, case: Case, outputs: int) -> Query:
 
 def _inward(ends: tuple[Fraction, ...], dtype: Any, direction: int) -> NDArray[Any]:
     rounded = np.array([float(end) for end in ends]).astype(dtype)
-    outside = [
-        np.isfinite(near) and (Fraction(float(near)) - end) * direction < 0
-        for near, end in zip(rounded, ends, strict=True)
-    ]
+    pairs = zip(rounded, ends, strict=True)
+    outside = [np.isfinite(near) and (Fraction(float(near)) - end) * direction < 0 for near, end in pairs]
     return np.where(outside, np.nextafter(rounded, dtype(direction * np.inf)), rounded)
 
 

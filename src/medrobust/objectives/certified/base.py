@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from medrobust.bounds.graph.graph import Graph
+from medrobust.bounds.graph import Graph
 from medrobust.bounds.graph.trainable import TrainableGraph
 from medrobust.bounds.region import Region
 from medrobust.devices import keep_freed_memory
@@ -20,11 +20,19 @@ from medrobust.threats import Threat
 
 
 class CertifiedLoss(Objective):
-    """`(1 − weight)·cross-entropy + weight·log(1 + Σ exp(−bound))`, with a lower bound on the lead over each rival.
+    """`(1 − weight)·cross-entropy + weight·log(1 + Σ exp(−bound))`, with a lower bound on the margin over each rival.
 
-    With a `temper`, hopeless images count for less.
-    Batch norm uses the statistics of the batch that the model is run on. The bounds here take no account of
-    rounding: they are losses, and only `medrobust.bounds` and the audit prove.
+    A subclass writes `bound`. Batch norm uses the statistics of the batch that the model is run on. The bounds here
+    take no account of rounding: they are losses, and only `medrobust.bounds` and the audit prove.
+
+    Args:
+        threat: The ball to train against.
+        weight: The bound's share of the loss, above 0 and at most 1. By default `default_weight`.
+        temper: The q of generalised cross-entropy, from 0 to 1. Above 0, hopeless images count for less.
+        fast: False turns the engine off.
+
+    Raises:
+        InputError: If `weight` or `temper` is out of range.
     """
 
     traits = Traits(9, own_passes=True, is_pointwise=True)
@@ -41,26 +49,35 @@ class CertifiedLoss(Objective):
         weight = self.default_weight if weight is None else weight
         if not 0 < weight <= 1:
             raise InputError(f"The bound's weight must be above 0 and at most 1, not {weight}.")
-        keep_freed_memory()
-        self.weight, self.tempered = weight, GeneralizedCrossEntropy(temper)
+        self.weight, self._gce = weight, GeneralizedCrossEntropy(temper)
         self._signature: Hashable = None
 
-    def bound(self, graph: Graph, region: Region, rows: Tensor) -> Tensor:
-        """Lower bounds on `rows` times the output, (N, S)."""
+    def bound(self, graph: Graph, region: Region, spec: Tensor) -> Tensor:
+        """The differentiable bound to train on.
+
+        Args:
+            graph: The network, with its present weights.
+            region: The inputs that the bound must hold for, one row for each image.
+            spec: The spec matrix, (N, rivals, classes).
+
+        Returns:
+            Lower bounds on `spec` times the output, (N, rivals).
+        """
         raise NotImplementedError
 
-    def blend(self, seen: Tensor, bounded: Tensor, weight: Tensor) -> Tensor:
-        """Each image's loss, from the leads on what the model saw and the bounds on them."""
-        return cross_entropy(seen).lerp(cross_entropy(bounded), weight)
+    def _combine(self, margins: Tensor, bounds: Tensor, weight: Tensor) -> Tensor:
+        """Each image's loss, from its margins over each rival in the forward pass, and from their lower bounds."""
+        return cross_entropy(margins).lerp(cross_entropy(bounds), weight)
 
-    def meet(self, graph: Graph, x: Tensor) -> None:
+    def _set_up(self, graph: Graph, x: Tensor) -> None:
         """Called with the graph of each new model."""
 
     def bind(self, model: nn.Module, x: Tensor) -> None:
         with evaluating(model := unwrapped(model)):
             if (current := signature(model, x)) != self._signature:
-                self._live = TrainableGraph(model, x)
-                self.meet(self._live.first, x)
+                keep_freed_memory()
+                self._trainable = TrainableGraph(model, x)
+                self._set_up(self._trainable.first, x)
                 self._signature = current
 
     def arguments(self, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
@@ -69,23 +86,23 @@ class CertifiedLoss(Objective):
 
     def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
         clean, weight = others
-        output, graph = self.watch(network, x)
-        losses = self.blend(leads(output, y).to(x.dtype), self.bounded_leads(graph, clean, y, eps), weight)
-        return self.tempered(losses).mean()
+        output, graph = self._run_with_graph(network, x)
+        losses = self._combine(leads(output, y).to(x.dtype), self._margin_bounds(graph, clean, y, eps), weight)
+        return self._gce(losses).mean()
 
     def survives(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         self.bind(model, x)
-        return self.bounds_hold(unwrapped(model), x, y)
+        return self._verified(unwrapped(model), x, y)
 
     @torch.no_grad()
-    def bounds_hold(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    def _verified(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         with evaluating(model):
-            graph = self.watch(model, x[:1])[1]
-        return self.bounded_leads(graph, x, y, as_argument(self.threat.eps, x)).amin(1) > 0
+            graph = self._run_with_graph(model, x[:1])[1]
+        return self._margin_bounds(graph, x, y, as_argument(self.threat.eps, x)).amin(1) > 0
 
-    def watch(self, network: Network, x: Tensor) -> tuple[Tensor, Graph]:
-        return self._live.run(network, x)
+    def _run_with_graph(self, network: Network, x: Tensor) -> tuple[Tensor, Graph]:
+        return self._trainable.run(network, x)
 
-    def bounded_leads(self, graph: Graph, x: Tensor, y: Tensor, eps: Tensor) -> Tensor:
+    def _margin_bounds(self, graph: Graph, x: Tensor, y: Tensor, eps: Tensor) -> Tensor:
         region = Region.around(graph.flatten(x), self.threat.with_eps(eps), clip=True)
         return self.bound(graph, region, margin_spec(y, graph.nodes[-1].size, x.dtype)).to(x.dtype)

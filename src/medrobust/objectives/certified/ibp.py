@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from medrobust.bounds.graph.graph import Graph
-from medrobust.bounds.lagrangian import interval_bounds
+from medrobust.bounds.graph import Graph
+from medrobust.bounds.ibp import interval_bounds
 from medrobust.bounds.region import Region
 from medrobust.models.margin import cross_entropy
 from medrobust.objectives.adversarial import PGD
@@ -12,16 +12,35 @@ from medrobust.threats import Threat
 
 
 class IBP(CertifiedLoss):
-    """Interval bounds, with the last layer folded in."""
+    """IBP training (Gowal et al., 2018, arXiv:1810.12715): interval bounds, with the last layer folded into the spec.
 
-    def bound(self, graph: Graph, region: Region, rows: Tensor) -> Tensor:
-        return interval_bounds(graph, region, rows)
+    Args:
+        threat: The ball to train against.
+        weight: The bound's share of the loss, above 0 and at most 1. By default 0.8.
+        temper: The q of generalised cross-entropy, from 0 to 1. Above 0, hopeless images count for less.
+        fast: False turns the engine off.
+
+    Raises:
+        InputError: If `weight` or `temper` is out of range.
+    """
+
+    def bound(self, graph: Graph, region: Region, spec: Tensor) -> Tensor:
+        return interval_bounds(graph, region, spec)
 
 
 class MTLIBP(IBP):
-    """Cross-entropy of `(1 − weight)·attacked + weight·bounded` leads.
+    """MTL-IBP (De Palma et al., 2024, arXiv:2305.13991): cross-entropy of a mean of attacked margins and IBP's bounds.
 
     The attack is one step from a random start, long enough to cross the ball. Batch norm sees the attacked images.
+
+    Args:
+        threat: The ball to train against.
+        weight: The bounds' share of that mean, above 0 and at most 1. By default 0.25.
+        temper: The q of generalised cross-entropy, from 0 to 1. Above 0, hopeless images count for less.
+        fast: False turns the engine off.
+
+    Raises:
+        InputError: If `weight` or `temper` is out of range.
     """
 
     default_weight = 0.25
@@ -42,5 +61,5 @@ class MTLIBP(IBP):
         self._attacker.threat = self.threat
         return self._attacker.perturb(model, x, y)
 
-    def blend(self, seen: Tensor, bounded: Tensor, weight: Tensor) -> Tensor:
-        return cross_entropy(seen.lerp(bounded, weight))
+    def _combine(self, margins: Tensor, bounds: Tensor, weight: Tensor) -> Tensor:
+        return cross_entropy(margins.lerp(bounds, weight))

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from medrobust.bounds.crown.backward import BackwardBounds
-from medrobust.bounds.crown.intermediate import interval_boxes
 from medrobust.bounds.crown.patches import whole_field
-from medrobust.bounds.graph.graph import Graph
+from medrobust.bounds.graph import Graph
+from medrobust.bounds.ibp import interval_boxes
 from medrobust.bounds.lagrangian import lagrangian
 from medrobust.bounds.learned_dual import LearnedVerifier
 from medrobust.bounds.region import Region
@@ -21,9 +21,20 @@ _RIVALS = 2
 
 
 class PVT(CertifiedLoss):
-    """The Lagrangian dual over interval boxes, at the multipliers that a verifier predicts. Both networks learn.
+    """Predictor-verifier training (Dvijotham et al., 2018, arXiv:1805.10265), with the backward-forward verifier.
 
-    With many classes only the two rivals with the lowest interval bounds get multipliers. The others keep those bounds.
+    The bound is the Lagrangian dual over IBP's intermediate bounds, at the multipliers that the verifier predicts.
+    Both networks learn. With many classes, only the two rivals with the lowest IBP bounds get multipliers, and the
+    others keep those bounds.
+
+    Args:
+        threat: The ball to train against.
+        weight: The bound's share of the loss, above 0 and at most 1. By default 0.8.
+        temper: The q of generalised cross-entropy, from 0 to 1. Above 0, hopeless images count for less.
+        fast: False turns the engine off.
+
+    Raises:
+        InputError: If `weight` or `temper` is out of range.
     """
 
     traits = Traits(24, own_passes=True)
@@ -33,7 +44,7 @@ class PVT(CertifiedLoss):
         super().__init__(threat, weight, temper=temper, fast=fast)
         self.verifier: LearnedVerifier | None = None
 
-    def meet(self, graph: Graph, x: Tensor) -> None:
+    def _set_up(self, graph: Graph, x: Tensor) -> None:
         if not any(op.is_piecewise_linear for op in graph.activations.values()):
             raise InputError("A verifier predicts the slopes of ReLUs, and this model has none. Use ibp.")
         fresh = LearnedVerifier(graph, self.kind).to(x)
@@ -44,24 +55,46 @@ class PVT(CertifiedLoss):
     def attachments(self) -> dict[str, Tensor]:
         return {} if self.verifier is None else self.verifier.attachments()
 
-    def bound(self, graph: Graph, region: Region, rows: Tensor) -> Tensor:
+    def bound(self, graph: Graph, region: Region, spec: Tensor) -> Tensor:
         assert self.verifier is not None
         boxes = interval_boxes(graph, region)
         relaxed = BackwardBounds(graph, whole_field(graph, graph.output), boxes, sound=False)
-        if rows.shape[1] <= _RIVALS:
-            return relaxed.estimate(rows, self.verifier(relaxed, rows))
-        bounds = lagrangian(graph, boxes, rows, {})
+        if spec.shape[1] <= _RIVALS:
+            return relaxed.estimate(spec, self.verifier(relaxed, spec))
+        bounds = lagrangian(graph, boxes, spec, {})
         nearest = bounds.topk(_RIVALS, largest=False).indices
-        rows = rows.take_along_dim(nearest[..., None], 1)
-        return bounds.scatter(1, nearest, relaxed.estimate(rows, self.verifier(relaxed, rows)).to(bounds.dtype))
+        spec = spec.take_along_dim(nearest[..., None], 1)
+        return bounds.scatter(1, nearest, relaxed.estimate(spec, self.verifier(relaxed, spec)).to(bounds.dtype))
 
 
 class DirectPVT(PVT):
+    """Predictor-verifier training with the direct verifier, which reads each layer's bounds and the class pair.
+
+    Args:
+        threat: The ball to train against.
+        weight: The bound's share of the loss, above 0 and at most 1. By default 0.8.
+        temper: The q of generalised cross-entropy, from 0 to 1. Above 0, hopeless images count for less.
+        fast: False turns the engine off.
+
+    Raises:
+        InputError: If `weight` or `temper` is out of range.
+    """
+
     kind = "direct"
 
 
 class VerifierAlone(PVT):
-    """Fits a verifier to a trained model, which stays as it is. The loss is minus the mean bound."""
+    """Fits the verifier of `PVT` to a trained model, which stays as it is. The loss is minus the mean bound.
+
+    Args:
+        threat: The ball to train against.
+        weight: Has no effect on this loss.
+        temper: The q of generalised cross-entropy, which `train` leaves at 0 for this method.
+        fast: False turns the engine off.
+
+    Raises:
+        InputError: If `weight` or `temper` is out of range.
+    """
 
     keeps = "model"
     options = ()
@@ -71,10 +104,10 @@ class VerifierAlone(PVT):
         with evaluating(model):
             return super().forward(model, x, y)
 
-    def watch(self, network: Network, x: Tensor) -> tuple[Tensor, Graph]:
+    def _run_with_graph(self, network: Network, x: Tensor) -> tuple[Tensor, Graph]:
         with torch.no_grad():
-            return super().watch(network, x)
+            return super()._run_with_graph(network, x)
 
-    def blend(self, seen: Tensor, bounded: Tensor, weight: Tensor) -> Tensor:
+    def _combine(self, margins: Tensor, bounds: Tensor, weight: Tensor) -> Tensor:
         # Not the cross-entropy: it would spend the verifier on the few worst images, which no slopes can prove.
-        return -bounded.mean(1)
+        return -bounds.mean(1)

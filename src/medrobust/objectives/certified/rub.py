@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from medrobust.bounds.graph.graph import Graph
+from medrobust.bounds.graph import Graph
 from medrobust.bounds.region import Region
 from medrobust.bounds.rub import Corners, require_l1
 from medrobust.engine import InferenceOptimiser, Network, Traits
@@ -18,7 +18,19 @@ from medrobust.threats import Threat
 
 
 class RUB(CertifiedLoss):
-    """`logsumexp_k g_k`, with `g_k` an upper bound on class k's logit less the true class's, over the L1 ball."""
+    """Training on the robust upper bound, RUB (Bertsimas et al., 2021, arXiv:2112.09279).
+
+    The loss is `logsumexp_k g_k`, where `g_k` bounds class k's logit less the true class's from above.
+
+    Args:
+        threat: The L1 ball to train against.
+        weight: The bound's share of the loss, above 0 and at most 1. By default 1.
+        temper: The q of generalised cross-entropy, from 0 to 1. Above 0, hopeless images count for less.
+        fast: False turns the engine off.
+
+    Raises:
+        InputError: If `weight` or `temper` is out of range.
+    """
 
     traits = Traits(1000, own_passes=True, is_static=False)
     pace = TrainingDefaults(rate=5e-3)
@@ -28,18 +40,25 @@ class RUB(CertifiedLoss):
     largest_size: ClassVar[int | None] = 32
     default_weight = 1.0
 
-    def meet(self, graph: Graph, x: Tensor) -> None:
+    def _set_up(self, graph: Graph, x: Tensor) -> None:
         require_l1(self.threat)
         Corners(graph)
 
-    def bound(self, graph: Graph, region: Region, rows: Tensor) -> Tensor:
-        return Corners(graph).at_worst_corners(region, rows)
+    def bound(self, graph: Graph, region: Region, spec: Tensor) -> Tensor:
+        return Corners(graph).at_worst_corners(region, spec)
 
 
 class RUBHead(RUB):
     """RUB on a trained model's dense head, over its frozen features and against its own soft labels.
 
-    ε is an L1 radius in the space of those features. It says nothing about changes to the image.
+    Args:
+        threat: An L1 ball in the space of those features. It says nothing about changes to the image.
+        weight: The bound's share of the loss, above 0 and at most 1. By default 1.
+        temper: The q of generalised cross-entropy, from 0 to 1. Above 0, hopeless images count for less.
+        fast: False turns the engine off.
+
+    Raises:
+        InputError: If `weight` or `temper` is out of range.
     """
 
     traits = Traits(3)
@@ -53,37 +72,37 @@ class RUBHead(RUB):
     def __init__(self, threat: Threat, weight: float | None = None, *, temper: float = 0, fast: bool = True) -> None:
         super().__init__(threat, weight, temper=temper, fast=fast)
         self.teacher: nn.Module | None = None
-        self._freezer = InferenceOptimiser(fast=fast, planned_passes=0)
+        self._inference = InferenceOptimiser(fast=fast, planned_passes=0)
 
     def bind(self, model: nn.Module, x: Tensor) -> None:
-        self._split(model, x)
+        self._features_and_head(model, x)
 
     def forward(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        features, head = self._split(model, x)
+        features, head = self._features_and_head(model, x)
         assert self.teacher is not None
         with torch.no_grad():
             soft_labels = class_scores(self.teacher.eval()(features)).softmax(1)
         return self.loss(head, features, soft_labels, as_argument(self.threat.eps, x))
 
     def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
-        """`y` holds soft labels: each class in turn is taken as the true one."""
-        (output, graph), (count, classes) = self.watch(network, x), y.shape
+        # `y` holds soft labels: each class in turn is taken as the true one.
+        (output, graph), (count, classes) = self._run_with_graph(network, x), y.shape
         labels = torch.arange(classes, device=x.device).repeat(count)
         radii = eps.reshape(-1).expand(count).repeat_interleave(classes)
-        bounded = self.bounded_leads(graph, x.repeat_interleave(classes, 0), labels, radii)
-        seen = leads(output.repeat_interleave(classes, 0), labels)
-        return (y.flatten() * self.tempered(self.blend(seen, bounded, as_argument(self.weight, x)))).sum() / count
+        bounds = self._margin_bounds(graph, x.repeat_interleave(classes, 0), labels, radii)
+        margins = leads(output.repeat_interleave(classes, 0), labels)
+        return (y.flatten() * self._gce(self._combine(margins, bounds, as_argument(self.weight, x)))).sum() / count
 
     def survives(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        features, head = self._split(model, x)
-        return self.bounds_hold(head, features, y)
+        features, head = self._features_and_head(model, x)
+        return self._verified(head, features, y)
 
-    def _split(self, model: nn.Module, x: Tensor) -> tuple[Tensor, nn.Module]:
+    def _features_and_head(self, model: nn.Module, x: Tensor) -> tuple[Tensor, nn.Module]:
         if self.teacher is None:
             self._head = [find_head(model, x)]  # in a list, so that the model's layers do not become the objective's
             self.teacher = copy.deepcopy(self._head[0]).requires_grad_(False)
         head = self._head[0]
-        with watching_inputs([head[0]]) as calls, self._freezer.freeze(model, x, 1) as frozen:
+        with watching_inputs([head[0]]) as calls, self._inference.freeze(model, x, 1) as frozen:
             frozen(x)
         features = calls[-1][1].to(x.dtype)
         super().bind(head, features)
