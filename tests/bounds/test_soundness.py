@@ -73,7 +73,7 @@ def test_every_box_holds_its_node_and_any_multipliers_give_a_bound(name, seed, n
     assert (lagrangian(graph, boxes, spec, multipliers) <= torch.einsum("bsk,pbk->pbs", spec, values[-1])).all()
 
 
-def exact_lead(model, x):
+def exact_margin(model, x):
     """Class 0 less class 1 of a perceptron, in rational arithmetic."""
     values = list(x)
     for layer in model:
@@ -100,13 +100,13 @@ def test_none_of_200_networks_a_rounding_error_below_zero_is_proved(dtype):
         corner = [Fraction(v) - Fraction(eps) * int(s) for v, s in zip(x[0].tolist(), slope[0].sign(), strict=True)]
         bias = model[-1].bias.data
         bias[1] = 0
-        bias[0] -= float(exact_lead(model, corner))
-        bias[1] = float(exact_lead(model, corner))
-        while exact_lead(model, corner) >= 0:
+        bias[0] -= float(exact_margin(model, corner))
+        bias[1] = float(exact_margin(model, corner))
+        while exact_margin(model, corner) >= 0:
             bias[1] = bias[1].nextafter(bias.new_tensor(1))
-        assert exact_lead(model, corner) > -1e-12
+        assert exact_margin(model, corner) > -1e-12
 
-        methods = METHODS[:-1] + [{"method": "complete", "timeout": 0.02}] * (seed % 5 == 0)
+        methods = METHODS[:-1] if seed % 5 else [*METHODS[:-1], {"method": "complete", "timeout": 0.02}]
         bounds = [float(mr.bounds.margin(model, x, y, mr.Threat(eps), **options)) for options in methods]
         assert max(bounds) <= 0, seed
         tight += max(bounds) > -1e-9

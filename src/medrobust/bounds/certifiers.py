@@ -214,9 +214,8 @@ class LearnedDual(_GraphCertifier):
     order, is_cheap, needs_verifier = 20, True, True
 
     def bound_spec(self, model: BoundedModel, region: Region, spec: Tensor, deadline: Deadline) -> Tensor:
-        return output_bounds(
-            model.graph, interval_boxes(model.graph, region), spec, CrownConfig(verifier=model.verifier)
-        )
+        boxes = interval_boxes(model.graph, region)
+        return output_bounds(model.graph, boxes, spec, CrownConfig(verifier=model.verifier))
 
 
 @register_certifier("dual")

@@ -63,8 +63,7 @@ def margin(
     if clip:
         require_images(x)
     x, y = x.detach(), require_labels(y, len(x)).to(x.device)
-    if isinstance(threat.eps, Tensor) and threat.eps.numel() not in (1, len(x)):
-        raise InputError(f"ε has {threat.eps.numel()} values for {len(x)} images. Give one, or one for each image.")
+    threat.require_valid(x)
     if not len(x):
         return x.new_empty(0)
     certifier = CERTIFIERS[method](slopes=slopes, steps=steps)

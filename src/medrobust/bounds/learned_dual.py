@@ -65,9 +65,8 @@ class LearnedVerifier(nn.Module):
         layers = {n: layer for n, layer in zip(numbers, self.layers, strict=True) if isinstance(layer, _Layer)}
         scales, centres = {}, {}
         for number, layer in layers.items():
-            lower, upper = (
-                end.detach().unflatten(2, (-1, layer.channels)) for end in relaxed.relaxations[number].box[:2]
-            )
+            box = relaxed.relaxations[number].box
+            lower, upper = (end.detach().unflatten(2, (-1, layer.channels)) for end in (box.lower, box.upper))
             scales[number] = 1 / (upper - lower).clamp_min(1e-12)
             centres[number] = ((lower + upper) * scales[number]).clamp(-1, 1)
         logits = {number: layer.from_box(centres[number]) for number, layer in layers.items()}

@@ -47,9 +47,8 @@ def prune_stable_neurons(graph: Graph, boxes: IntermediateBounds) -> tuple[Graph
         weights, bias, error = _in_terms_of_kept(graph, boxes, target, neurons, kept)
         used = {renamed[i]: weight for i, weight in weights.items() if i in renamed and weight.any()} or {0: weights[0]}
         origins[len(nodes)] = target, neurons
-        nodes.append(
-            Node(Dense(tuple(used.values())), tuple(used), (len(neurons),), bias, bias.abs(), bias_error=error)
-        )
+        dense = Dense(tuple(used.values()))
+        nodes.append(Node(dense, tuple(used), (len(neurons),), bias, bias.abs(), bias_error=error))
 
     for number, neurons in kept.items():
         if len(neurons):

@@ -48,10 +48,8 @@ class BackwardBounds:
         def cut(node: int, values: Tensor) -> Tensor:
             return patches.cut(node, values).to(dtype)[:, None]
 
-        is_shared = len(boxes.region) == 1 and not field.is_local
-        self.region = boxes.region.mapped(
-            lambda values: cut(0, values)[:, 0], slice(1) if is_shared else patches.images
-        )
+        images = slice(1) if len(boxes.region) == 1 and not field.is_local else patches.images
+        self.region = boxes.region.mapped(lambda values: cut(0, values)[:, 0], images)
         self._noise = cut(field.target, boxes.noise[field.target]) if sound else None
         self._biases = {i: cut(i, b[None]) for i in field.windows if (b := self.graph.nodes[i].bias) is not None}
         self._masks: dict[int, Tensor] = {}
@@ -93,7 +91,7 @@ class BackwardBounds:
     def finish(
         self, begun: LinearBound, parameters: Tensor | None = None, collected: dict[int, Tensor] | None = None
     ) -> LinearBound:
-        """The rest of the backward pass, to the input. `collected` collects the coefficients at each node."""
+        """The rest of the backward pass, to the input. `collected` receives the coefficients at each node."""
         return self._backward(begun, self._body, {} if parameters is None else self.by_node(parameters), collected)
 
     def minimum(self, finished: LinearBound, *, overwrite: bool = False) -> Tensor:

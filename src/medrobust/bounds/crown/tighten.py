@@ -42,12 +42,7 @@ SLOPES = {
 
 
 def _bound_chunk(
-    graph: Graph,
-    field: ReceptiveField,
-    boxes: IntermediateBounds,
-    sites: Tensor | None,
-    spec: Tensor,
-    config: CrownConfig,
+    graph: Graph, field: ReceptiveField, boxes: IntermediateBounds, sites: Tensor, spec: Tensor, config: CrownConfig
 ) -> Tensor:
     """Sound lower bounds on `spec` times the field's target."""
     sound_pass, parameters = BackwardBounds(graph, field, boxes, sites, sound=True, parallel=config.parallel), None

@@ -71,9 +71,8 @@ class Builder:
         source = self.nodes[node]
         if torch.equal(indices, self.flat(node, source.shape).indices):
             return node
-        return self.affine(
-            Gather((), indices.masked_fill(indices < 0, source.size), source.size), [node], indices.shape
-        )
+        gather = Gather((), indices.masked_fill(indices < 0, source.size), source.size)
+        return self.affine(gather, [node], indices.shape)
 
     def as_maps(self, value: Value) -> int:
         if value.indices.dim() != 4 or len(value.indices) != 1:

@@ -167,9 +167,8 @@ def pad(b: Builder, input: Value, pad: Sequence[int], mode: str = "constant", va
         padded = _each_channel(b, input, torch.ones(1, 1), 1, (pad[2], pad[0]), padded.indices.shape[2:])
     if not value:
         return padded
-    return b.weighted_sum(
-        [(padded, 1.0)], F.pad(torch.zeros_like(input.indices, dtype=torch.float64), pad, value=value)
-    )
+    border = F.pad(torch.zeros_like(input.indices, dtype=torch.float64), pad, value=value)
+    return b.weighted_sum([(padded, 1.0)], border)
 
 
 def avg_pool2d(

@@ -51,6 +51,8 @@ class RUB(CertifiedLoss):
 class RUBHead(RUB):
     """RUB on a trained model's dense head, over its frozen features and against its own soft labels.
 
+    `loss` is given those as `y`, and takes each class in turn as the true one.
+
     Args:
         threat: An L1 ball in the space of those features. It says nothing about changes to the image.
         weight: The bound's share of the loss, above 0 and at most 1. By default 1.
@@ -85,7 +87,6 @@ class RUBHead(RUB):
         return self.loss(head, features, soft_labels, as_argument(self.threat.eps, x))
 
     def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
-        # `y` holds soft labels: each class in turn is taken as the true one.
         (output, graph), (count, classes) = self._run_with_graph(network, x), y.shape
         labels = torch.arange(classes, device=x.device).repeat(count)
         radii = eps.reshape(-1).expand(count).repeat_interleave(classes)
