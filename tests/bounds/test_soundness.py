@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import medrobust as mr
-from medrobust.bounds.crown.intermediate import SLOPES, interval_boxes, linear_boxes
+from medrobust.bounds.crown.intermediate import crown_boxes
+from medrobust.bounds.crown.tighten import SLOPES
 from medrobust.bounds.graph.trace import read_graph
+from medrobust.bounds.ibp import interval_boxes
 from medrobust.bounds.lagrangian import lagrangian
 from medrobust.bounds.region import Region
 from medrobust.models.margin import class_scores, margin
@@ -63,15 +65,15 @@ def test_every_box_holds_its_node_and_any_multipliers_give_a_bound(name, seed, n
     values = [
         torch.stack(node) for node in zip(*(graph.values(graph.flatten(point)) for point in corners), strict=True)
     ]
-    for boxes in (interval_boxes(graph, region), *(linear_boxes(graph, region, effort) for effort in SLOPES.values())):
+    for boxes in (interval_boxes(graph, region), *(crown_boxes(graph, region, config) for config in SLOPES.values())):
         for lower, value, upper in zip(boxes.lower, values, boxes.upper, strict=True):
             assert ((lower <= value) & (value <= upper)).all()
-    rows = torch.randn(2, 3, graph.nodes[-1].size).double()
+    spec = torch.randn(2, 3, graph.nodes[-1].size).double()
     multipliers = {i: 0.01 * torch.randn(2, 3, node.size).double() for i, node in enumerate(graph.nodes)}
-    assert (lagrangian(graph, boxes, rows, multipliers) <= torch.einsum("bsk,pbk->pbs", rows, values[-1])).all()
+    assert (lagrangian(graph, boxes, spec, multipliers) <= torch.einsum("bsk,pbk->pbs", spec, values[-1])).all()
 
 
-def exact_lead(model, x):
+def exact_margin(model, x):
     """Class 0 less class 1 of a perceptron, in rational arithmetic."""
     values = list(x)
     for layer in model:
@@ -98,13 +100,13 @@ def test_none_of_200_networks_a_rounding_error_below_zero_is_proved(dtype):
         corner = [Fraction(v) - Fraction(eps) * int(s) for v, s in zip(x[0].tolist(), slope[0].sign(), strict=True)]
         bias = model[-1].bias.data
         bias[1] = 0
-        bias[0] -= float(exact_lead(model, corner))
-        bias[1] = float(exact_lead(model, corner))
-        while exact_lead(model, corner) >= 0:
+        bias[0] -= float(exact_margin(model, corner))
+        bias[1] = float(exact_margin(model, corner))
+        while exact_margin(model, corner) >= 0:
             bias[1] = bias[1].nextafter(bias.new_tensor(1))
-        assert exact_lead(model, corner) > -1e-12
+        assert exact_margin(model, corner) > -1e-12
 
-        methods = METHODS[:-1] + [{"method": "complete", "timeout": 0.02}] * (seed % 5 == 0)
+        methods = METHODS[:-1] if seed % 5 else [*METHODS[:-1], {"method": "complete", "timeout": 0.02}]
         bounds = [float(mr.bounds.margin(model, x, y, mr.Threat(eps), **options)) for options in methods]
         assert max(bounds) <= 0, seed
         tight += max(bounds) > -1e-9
