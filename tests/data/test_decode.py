@@ -2,10 +2,11 @@ import csv
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 import medrobust as mr
 from medrobust.data.images.decode import prepare
@@ -62,12 +63,13 @@ def test_no_sample_image_is_misread(shared):
     assert read >= 30
 
 
-def png(width, height, depth, colour, rows):
+def png(width, height, depth, colour, rows, **more):
     def chunk(kind, content):
         return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
 
     header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    chunks = {"IHDR": header, **more, "IDAT": zlib.compress(rows), "IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(kind.encode(), content) for kind, content in chunks.items())
 
 
 def test_sixteen_bit_colour_keeps_its_low_bits_through_the_cache(tmp_path):
@@ -76,6 +78,43 @@ def test_sixteen_bit_colour_keeps_its_low_bits_through_the_cache(tmp_path):
     (tmp_path / "a/x.png").write_bytes(png(6, 6, 16, 2, b"".join(b"\0" + row.tobytes() for row in pixels)))
     found = mr.load_dataset(tmp_path, size=6).images()[0]
     assert np.array_equal((65535 * found).round().permute(1, 2, 0), pixels)
+
+
+def read_16_bits(path, content):
+    path.write_bytes(content)
+    return (65535 * mr.read_image(path)).round().permute(1, 2, 0).numpy()
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+@pytest.mark.parametrize("compression", [None, "lzw"])
+@pytest.mark.parametrize("layout", ["interleaved", "big-endian", "planar", "alpha", "premultiplied"])
+def test_a_sixteen_bit_colour_tiff_keeps_every_bit(tmp_path, layout, compression):
+    pixels = np.random.default_rng(0).integers(0, 65536, (5, 7, 4), np.uint16)
+    stored, options = {
+        "interleaved": (pixels[..., :3], {}),
+        "big-endian": (pixels[..., :3], {"byteorder": ">"}),
+        "planar": (pixels[..., :3].transpose(2, 0, 1), {"planarconfig": "separate"}),
+        "alpha": (pixels, {"extrasample": 2}),
+        "premultiplied": (pixels, {"extrasample": 1}),
+    }[layout]
+    content = imagecodecs.tiff_encode(stored.copy(), photometric="rgb", compression=compression, **options)
+    expected = np.rint(pixels[..., :3] * (pixels[..., 3:] / 65535)) if layout == "alpha" else pixels[..., :3]
+    assert np.array_equal(read_16_bits(tmp_path / "a.tif", content), expected)
+    with pytest.raises(mr.InputError, match=r"a\.tif"):
+        read_16_bits(tmp_path / "a.tif", content[:100])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_sixteen_bit_colour_png_is_turned_as_pillow_turns_it_and_gamma_is_ignored(tmp_path, orientation):
+    pixels, exif = noise(0, (5, 7, 3)), Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    rows = b"".join(b"\0" + row.repeat(2, -1).tobytes() for row in pixels)
+    content = png(7, 5, 16, 2, rows, eXIf=exif.tobytes()[6:], gAMA=struct.pack(">I", 100_000))
+    found = read_16_bits(tmp_path / "a.png", content)
+    with Image.open(tmp_path / "a.png") as image:
+        assert np.array_equal(found, 257 * np.asarray(ImageOps.exif_transpose(image), int))
+    with pytest.raises(mr.InputError, match=r"a\.png"):
+        read_16_bits(tmp_path / "a.png", content[:-40])
 
 
 def test_a_window_says_what_twelve_bits_in_sixteen_mean(tmp_path):

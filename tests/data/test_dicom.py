@@ -101,6 +101,11 @@ def test_a_modality_table_takes_the_sign_of_the_pixels_and_gives_none(tmp_path, 
     assert_shows(path, ramp() / 65535)
 
 
+def test_an_eight_bit_voi_table_may_have_more_than_256_entries(tmp_path):
+    path = write_dicom(tmp_path / "a", ramp(), VOILUTSequence=lookup(0, np.r_[:4096] // 16, bits=8))
+    assert_shows(path, ramp() // 16 / 255)
+
+
 def test_a_negative_slope_turns_the_range_round(tmp_path):
     scale = {"RescaleSlope": -2, "RescaleIntercept": 100}
     assert_shows(write_dicom(tmp_path / "a", ramp(), **scale), 1 - ramp() / 4095)

@@ -124,7 +124,11 @@ def leaky(n):
 )
 def test_patients_marked_as_trained_on_are_no_test(load, column, options):
     data, honest = load(f"patient,{column}", leaky, **options), list(range(24, COUNT))
-    assert scored(linear(), data) == scored(having_learned(Record.unknown()), data) == honest
+    assert (
+        scored(linear(), data)
+        == scored(having_learned(Record(frozenset(), frozenset(), is_complete=False)), data)
+        == honest
+    )
     assert scored(linear(), load(f"patient,{column}", leaky, unseen=True, **options)) == [19, 23, *honest]
 
 

@@ -148,3 +148,25 @@ def test_problems_of_the_table_and_of_the_files_come_at_once(load, tmp_path):
 def test_a_table_past_the_limits_is_refused(load, text):
     with pytest.raises(mr.InputError, match="limits are 1,000,000 rows"):
         load(text)
+
+
+def test_a_dataset_prints_its_counts_as_text_and_names_no_patient(tmp_path):
+    label, lines = "<b>$ill$</b>", ["image,label,patient,split"]
+    for number in range(5):
+        write_image(tmp_path / f"Smith{number}.png", number)
+        lines.append(f"Smith{number},{label if number % 2 else 'normal'},Jones{number},{'train' if number else 'test'}")
+    (tmp_path / "labels.csv").write_text("\n".join([*lines, "Smith9,normal,Jones9,test"]))
+    data = mr.load_dataset(tmp_path / "labels.csv", size=8, skip_bad=True)
+    assert repr(data).splitlines() == [
+        "Dataset labels.csv",
+        "  images    5, grey, 8 x 8 px",
+        f"  classes   {label} (2), normal (3)",
+        f"  positive  {label}",
+        "  splits    train (4), test (1)",
+        "  groups    5",
+        "  warnings  2, in .warnings",
+    ]
+    page = data._repr_html_()
+    assert "&lt;b&gt;$ill$&lt;/b&gt; (2), normal (3)" in page
+    assert not [text for text in ("<b>", "Smith", "Jones") if text in page]
+    assert "images    0, grey" in repr(data.split("val"))

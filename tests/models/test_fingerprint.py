@@ -69,6 +69,9 @@ VARIANTS = {
     "helper's global": lambda v: net("helper(x)", helper=net("x + CUT", CUT=v).forward),
     "user's module": lambda v: net("x + config.CUT", config=config(v)),
     "decorated": lambda v: written(f"class Net(nn.Module):\n @torch.no_grad()\n def forward(self, x): return x + {v}"),
+    "attribute named like a hook": lambda v: written(
+        f"class Net(nn.Module):\n def __init__(self):\n  super().__init__()\n  self.old_state_dict_gain = {v}"
+    ),
     "base class": lambda v: written(f"class Base(nn.Module):\n cut = {v}\nclass Net(Base): pass"),
     "property": lambda v: written(f"class Net(nn.Module):\n cut = property(lambda self: {v})"),
 }
@@ -99,6 +102,15 @@ def test_a_patch_to_a_library_counts(monkeypatch, owner, name):
 def test_what_lies_outside_the_model_is_not_vouched_for(model, cause):
     with pytest.raises(UnknownModelError, match=cause):
         fingerprint(model)
+
+
+def test_a_library_counts_once_it_is_imported(monkeypatch):
+    model = written("class Net(nn.Module):\n def forward(self, x):\n  import iniconfig")
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "iniconfig")  # pytest's own
+        with pytest.raises(UnknownModelError, match="imports iniconfig"):
+            fingerprint(model)
+    assert fingerprint(model)
 
 
 @pytest.mark.filterwarnings("ignore")

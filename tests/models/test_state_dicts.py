@@ -114,6 +114,13 @@ def test_averaged_weights_that_cannot_be_loaded_are_a_question_and_an_optimiser_
     assert torch.equal(mr.load_model(path, arch="small-cnn", size=16, weights="model")(x), network(x))
 
 
+@pytest.mark.parametrize("layer", ["edema_head", "emphysema", "radiometric_norm"])
+def test_a_layer_is_not_dropped_for_a_word_inside_its_name(tmp_path, layer):
+    torch.save(small().state_dict() | {f"{layer}.weight": torch.ones(2)}, tmp_path / "w.pt")
+    with pytest.raises(mr.InputError, match=f"Unexpected.*{layer}"):
+        mr.load_model(tmp_path / "w.pt", arch="small-cnn", size=16, weights="top")
+
+
 def test_a_layer_outside_the_prefix_does_not_replace_the_networks_own(tmp_path):
     torch.save(prefixed("backbone.", small().state_dict()) | {"0.weight": torch.ones(16, 1, 3, 3)}, tmp_path / "w.pt")
     with pytest.raises(mr.InputError, match=r"Unexpected.*0\.weight"):
@@ -151,22 +158,9 @@ def test_weights_that_fit_both_libraries_are_a_question_unless_those_agree(tmp_p
 
 def test_the_command_takes_the_answer_and_repeat_remembers_it(trained, phantoms, phantoms_path, tmp_path):
     torch.save({"model": small().state_dict(), "ema": trained.network.state_dict()}, tmp_path / "w.pt")
-    options = [
-        "--arch",
-        "small-cnn",
-        "--normalise",
-        "0.5/0.25",
-        "--eps",
-        "0.01",
-        "--quick",
-        "--budget",
-        "0",
-        "--weights",
-        "ema",
-        "--out",
-    ]
+    options = "--arch small-cnn --normalise 0.5/0.25 --eps 0.01 --quick --budget 0 --weights ema --out"
     with pytest.raises(SystemExit, match="0"):
-        main(["audit", str(tmp_path / "w.pt"), str(phantoms_path), *options, str(tmp_path / "run")])
+        main(["audit", str(tmp_path / "w.pt"), str(phantoms_path), *options.split(), str(tmp_path / "run")])
     x, y = phantoms.split("test").tensors()
     wrong = (trained(x).argmax(1) != y).tolist()
     assert mr.repeat(tmp_path / "run").images.verdict.eq("wrong").tolist() == wrong

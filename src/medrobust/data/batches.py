@@ -27,9 +27,9 @@ def _turns(x: Tensor, draws: Tensor) -> Tensor:
 def _shifts(x: Tensor, draws: Tensor) -> Tensor:
     """Up to a sixteenth of the side, by whole pixels. Left stays left, as it must in a chest X-ray."""
     size = x.shape[-1]
-    reach = max(1, size // 16)
-    windows = F.pad(x, (reach,) * 4, mode="replicate").unfold(2, size, 1).unfold(3, size, 1)
-    top, left = ((2 * reach + 1) * draws[:, :2].T).long().to(x.device, non_blocking=True)
+    limit = max(1, size // 16)
+    windows = F.pad(x, (limit,) * 4, mode="replicate").unfold(2, size, 1).unfold(3, size, 1)
+    top, left = ((2 * limit + 1) * draws[:, :2].T).long().to(x.device, non_blocking=True)
     return windows[torch.arange(len(x), device=x.device), :, top, left]
 
 
@@ -51,7 +51,7 @@ AUGMENTATIONS: dict[str, Augmentation] = {
 
 
 def balanced_order(labels: Tensor, count: int) -> Tensor:
-    """`count` rows, equally many of each class. No image comes again before all of its class have come."""
+    """Class-balanced sampling of `count` rows. No image is repeated until all of its class have been drawn."""
     members = [(labels == label).nonzero().squeeze(1) for label in labels.unique()]
     each = -(-count // len(members))
     draws = [

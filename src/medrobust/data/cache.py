@@ -14,19 +14,19 @@ from torch import Tensor
 from medrobust.data.dedup import THUMBNAIL, copy_numbers
 from medrobust.data.digests import digest
 from medrobust.data.images.decode import quiet_decoders, to_unit
-from medrobust.data.images.preparing import Preparation, Prepared, prepare_all
+from medrobust.data.images.preparing import Preparation, prepare_all
 from medrobust.data.sources.base import Source
 from medrobust.files import atomic_write, read_json, write_json
 from medrobust.progress import Progress
 
-_VERSION = 3  # of the decoding and of the layout; raise it when either changes
+_VERSION = 4  # of the decoding and of the layout; raise it when either changes
 _INDEX = np.dtype(
     [("end", "i8"), ("channels", "u1"), ("bytes", "u1"), ("original", "S32"), ("picture", "S32"), ("copy", "i8")]
 )
 
 
 class Store:
-    """Each picture keeps its own depth and number of channels, so none depends on the company it is in."""
+    """One data set's cached pictures, by slot. Each keeps its own bit depth and channels, whatever the others have."""
 
     def __init__(self, stem: Path, preparation: Preparation) -> None:
         self.size, self.window = preparation.size, preparation.window
@@ -49,9 +49,8 @@ class Store:
     def read(self, slots: NDArray[Any], channels: int, device: torch.device) -> Tensor:
         """Float32 images in [0, 1]. They travel to a GPU as integers."""
         # NumPy asks for huge pages, which spares a large batch most of its page faults.
-        batch = np.empty(
-            (len(slots), channels, self.size, self.size), np.float32 if device.type == "cpu" else self._dtype
-        )
+        dtype = np.float32 if device.type == "cpu" else self._dtype
+        batch = np.empty((len(slots), channels, self.size, self.size), dtype)
         for out, slot, depth in zip(batch, slots, self.index["bytes"][slots], strict=True):
             raw = self._pixels[self._bounds[slot] : self._bounds[slot + 1]]
             picture = (raw.view(np.uint16) if depth == 2 else raw).reshape(-1, self.size, self.size)
@@ -69,11 +68,11 @@ def cache_folder() -> Path:
 
 def open_store(source: Source, preparation: Preparation, progress: Progress) -> Store:
     stem = cache_folder() / digest(repr((_VERSION, source.stamp, preparation)).encode())
-    if store := _stored(stem, source, preparation):
+    if store := _cached(stem, source, preparation):
         return store
     stem.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # it holds patients' images
     with FileLock(stem.with_suffix(".lock")):  # of several processes, one decodes and the others wait for it
-        if store := _stored(stem, source, preparation):
+        if store := _cached(stem, source, preparation):
             return store
         for scratch in stem.parent.glob(f".{stem.name}.*.part"):
             scratch.unlink()  # left by a run that was killed
@@ -81,21 +80,17 @@ def open_store(source: Source, preparation: Preparation, progress: Progress) -> 
         return Store(stem, preparation)
 
 
-def _stored(stem: Path, source: Source, preparation: Preparation) -> Store | None:
+def _cached(stem: Path, source: Source, preparation: Preparation) -> Store | None:
+    """None if the cache is missing or damaged, or if an image that failed can now be read, as a network drive's may."""
     try:
         store = Store(stem, preparation)
     except (FileNotFoundError, ValueError, EOFError):
         return None
-    return None if _can_now_be_read(source, store, preparation) else store
-
-
-def _can_now_be_read(source: Source, store: Store, preparation: Preparation) -> bool:
-    """A read can fail for a passing reason, such as a network drive that was away."""
     if not store.problems:
-        return False
+        return store
     failed = ((original, "") for slot, original in enumerate(source.originals()) if slot in store.problems)
     with quiet_decoders():
-        return any(isinstance(result, Prepared) for result in prepare_all(failed, preparation))
+        return store if all(isinstance(result, str) for result in prepare_all(failed, preparation)) else None
 
 
 def _build(stem: Path, source: Source, preparation: Preparation, progress: Progress) -> None:
@@ -115,9 +110,9 @@ def _build(stem: Path, source: Source, preparation: Preparation, progress: Progr
                 problems.append((slot, result))
                 index[slot]["end"] = pixels.tell()
             else:
-                picture, original, own, _, patients[slot] = result
+                picture, original_digest, picture_digest, _, patients[slot] = result
                 pixels.write(picture.data)
-                index[slot] = (pixels.tell(), len(picture), picture.itemsize, original, own, 0)
+                index[slot] = (pixels.tell(), len(picture), picture.itemsize, original_digest, picture_digest, 0)
             thumbnails.write(np.array(0 if isinstance(result, str) else result.thumbnail, THUMBNAIL).data)
             task.advance()
         pixels.write(b"\0")  # an empty file cannot be mapped

@@ -15,7 +15,7 @@ def ordered(labels: Iterable[str]) -> list[str]:
 
 
 def find_positive(classes: Sequence[str], stated: str | None) -> str | None:
-    """Never from sort order. None means that the user has to say."""
+    """The stated class, or else the one that the names show to be the disease. None if the user has to say."""
     if stated is not None:
         if stated not in classes:
             raise InputError(f"The positive class {stated!r} is not one of the classes: {', '.join(classes)}.")

@@ -1,7 +1,7 @@
 """Labelled images of one size, read from the cache on demand."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,33 +14,51 @@ from torch import Tensor
 from medrobust.data.cache import Store
 from medrobust.data.digests import digest
 from medrobust.data.options import Window
-from medrobust.data.sources.base import Source
+from medrobust.data.sources.base import Source, some
 from medrobust.errors import InputError
 
 CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
+    """Labelled images of one size, read from the cache on demand. `load_dataset` makes one.
+
+    `len(data)` counts the images and `data[i]` is `(image, class number)`, so a `DataLoader` takes it.
+    Printing it gives a summary that names no image or patient.
+
+    Args:
+        name: The name of its file or folder.
+        rows: A row for each image: `image`, `label`, `group` and `split` as the source gave them; the digests
+            `original` and `picture`; `copy`, which copies of one picture share; `unit`, which rows that must stay on
+            one side of a split share; `marked_as_trained`, if the data puts the image, its patient or a copy in an
+            earlier split; and `slot`, its index in `store`.
+        classes: The class names, in the order of their numbers.
+        positive: The class that is the disease, if that is known.
+        channels: 1 for grey, 3 for colour.
+        size_was_chosen: Whether the user gave the size.
+        positive_was_chosen: Whether the user gave the positive class.
+        warnings: What `load_dataset` warned of.
+        skipped: What was wrong with each image or row that was skipped.
+        store: The cached pixels.
+        source: The files and the table that it was read from.
+        opened: The arguments that `load_dataset` was given.
+        unseen: The user's statement that a model with no training record has learned from none of it.
+    """
+
     name: str
-    rows: pd.DataFrame = field(repr=False)
-    """`image`, `label`, `group` and `split` as the source gave them; the digests `original` and `picture`;
-    `copy`, which copies of one picture share; `unit`, which rows that must stay together share;
-    `marked_as_trained`, if the data puts it, its patient or a copy in an earlier split;
-    and `slot`, the place in the store."""
+    rows: pd.DataFrame
     classes: tuple[str, ...]
     positive: str | None
     channels: int
-    size_was_chosen: bool = field(repr=False)
-    warnings: tuple[str, ...] = field(repr=False)
-    skipped: tuple[str, ...] = field(repr=False)
-    """What was wrong with each image or row that was skipped."""
-    store: Store = field(repr=False)
-    source: Source = field(repr=False)
-    opened: dict[str, Any] | None = field(default=None, repr=False)
-    """What `load_dataset` was given."""
-    unseen: bool = field(default=False, repr=False)
-    """The user's word that a model with no record has learned from none of it."""
+    size_was_chosen: bool
+    positive_was_chosen: bool
+    warnings: tuple[str, ...]
+    skipped: tuple[str, ...]
+    store: Store
+    source: Source
+    opened: dict[str, Any] | None = None
+    unseen: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -48,26 +66,49 @@ class Dataset:
     def __getitem__(self, row: int) -> tuple[Tensor, int]:
         return self.images([row])[0], int(self.labels[row])
 
+    def __repr__(self) -> str:
+        return "\n".join([f"Dataset {self.name}", *(f"  {key:9} {text}" for key, text in self._summary().items())])
+
+    def _repr_html_(self) -> str:
+        table = pd.Series(self._summary()).to_frame(f"Dataset {self.name}")
+        return table.to_html(classes="tex2jax_ignore mathjax_ignore", escape=True)  # so that $ is not a formula
+
+    def _summary(self) -> dict[str, str]:
+        """Counts only: groups and warnings can name patients."""
+        labels, splits, groups = (self.rows[name].value_counts() for name in ("label", "split", "group"))
+        window = f", window {self.window.centre:g},{self.window.width:g}" if self.window else ""
+        return {
+            "images": f"{len(self):,}, {'grey' if self.channels == 1 else 'RGB'}, {self.size} x {self.size} px{window}",
+            "classes": some([f"{name} ({labels.get(name, 0):,})" for name in self.classes], 20),
+            "positive": self.positive or "not known",
+            "splits": some([f"{s} ({splits[s]:,})" for s in ("train", "val", "test") if s in splits]) or "none",
+            "groups": f"{count:,}" if (count := (groups.index != "").sum()) else "none",
+            "warnings": f"{len(self.warnings):,}, in .warnings" if self.warnings else "none",
+        }
+
     @property
     def size(self) -> int:
+        """The side of the square images, in pixels."""
         return self.store.size
 
     @property
     def window(self) -> Window | None:
+        """The (centre, width) that the user gave, if any."""
         return self.store.window
 
     @property
     def thumbnails(self) -> NDArray[Any]:
-        """To recognise each picture's copies by."""
+        """A small grey thumbnail of each image, by which near-duplicates are found."""
         return np.asarray(self.store.thumbnails[self._slots])
 
     @cached_property
     def labels(self) -> Tensor:
+        """Each image's class number, (N,): its index in `classes`."""
         return torch.from_numpy(pd.Index(self.classes).get_indexer(pd.Index(self.rows.label)).astype(np.int64))
 
     @cached_property
     def digest(self) -> str:
-        """Changes with any picture, label, group or split."""
+        """A hash that changes with any picture, label, group or split."""
         content = self.rows[["picture", "label", "group", "split"]].to_numpy().tolist()
         return digest(ascii((self.classes, self.channels, content)).encode())
 
@@ -76,11 +117,32 @@ class Dataset:
         return self.rows.slot.to_numpy()
 
     def images(self, rows: Sequence[int] | NDArray[Any] | slice = slice(None), device: torch.device = CPU) -> Tensor:
-        """Float32 (N, C, H, W) in [0, 1]."""
+        """Read images from the cache.
+
+        Args:
+            rows: Their row numbers, a mask or a slice. By default, all.
+            device: Where to put them.
+
+        Returns:
+            Float32 (N, C, H, W) in [0, 1].
+
+        Raises:
+            IndexError: If there is no such row.
+        """
         return self.store.read(self._slots[rows], self.channels, device)
 
     def column(self, name: str) -> "pd.Series[str]":
-        """A column of the label table, for these rows."""
+        """A column of the label table.
+
+        Args:
+            name: Its name, in any case.
+
+        Returns:
+            Its text for each image.
+
+        Raises:
+            InputError: If no column or several have that name, or the data is not a label table.
+        """
         columns = self.source.columns
         matches = [number for number, own in enumerate(columns.columns) if own.casefold() == name.casefold()]
         if len(matches) != 1:
@@ -89,17 +151,42 @@ class Dataset:
         return columns.iloc[self._slots, matches[0]].reset_index(drop=True)
 
     def tensors(self) -> tuple[Tensor, Tensor]:
-        """All images and labels, in memory."""
+        """Read all of the data into memory.
+
+        Returns:
+            The images, float32 (N, C, H, W) in [0, 1], and their class numbers, (N,).
+        """
         return self.images(), self.labels
 
     def subset(self, rows: NDArray[Any]) -> "Dataset":
-        """The rows picked by a mask or by their numbers."""
+        """Pick some of the images.
+
+        Args:
+            rows: Their row numbers, or a mask.
+
+        Returns:
+            A Dataset of those images, with the same classes and cache.
+
+        Raises:
+            IndexError: If there is no such row.
+        """
         return replace(self, rows=self.rows.iloc[rows].reset_index(drop=True))
 
     def portable(self) -> "Dataset":
-        """To be sent to another machine: with its pictures, but no way back to their files."""
+        """Make the data fit to send to another machine.
+
+        Returns:
+            A Dataset that can be pickled with its pixels. It cannot read the original files again.
+        """
         return replace(self, source=replace(self.source, originals=partial(iter, ())))
 
     def split(self, name: str) -> "Dataset":
-        """The images that the data itself declares as "train", "val" or "test"."""
+        """Pick a split that the data itself declares.
+
+        Args:
+            name: "train", "val" or "test".
+
+        Returns:
+            A Dataset of its images, which is empty if the data declares no such split.
+        """
         return self.subset(self.rows.split.eq(name).to_numpy())

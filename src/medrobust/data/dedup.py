@@ -1,16 +1,16 @@
-"""Recognising a picture that was saved again, resized, mirrored or turned by right angles.
+"""Near-duplicate detection: a picture that was saved again, resized, mirrored or turned by right angles.
 
 Each picture has a small grey thumbnail. Two are copies if, in some orientation, their thumbnails differ by no more
 than compression would make them. A k-d tree on features that ignore orientation finds the few pairs worth comparing.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from medrobust.data.digests import from_unit
 from medrobust.data.images.decode import Picture, luma, resized
 from medrobust.data.leaks import components
 
@@ -21,8 +21,8 @@ THUMBNAIL = np.dtype([("shades", "<f2", (SIDE, SIDE)), ("tolerance", "<f2")])
 _NEIGHBOURS = 12
 _CHUNK = 2048
 _SAME = 0.05
-# Where pictures are much alike anyway, a copy must be far nearer than the middle one of its nearest few.
-_CROWD, _STANDING_OUT = 24, 0.2
+# Where pictures are much alike anyway, a copy must be far nearer than the median of its nearest neighbours.
+_CROWD_SIZE, _CROWD_RATIO = 24, 0.2
 # More pictures than this, all alike, are a template or a series and not copies of one.
 _MOST_COPIES = 32
 
@@ -37,8 +37,7 @@ def tensor_thumbnails(x: Tensor) -> NDArray[Any]:
     """Of images in [0, 1]. Empty if they are not pictures."""
     if x.dim() != 4 or x.shape[1] not in (1, 3):
         return np.zeros(0, THUMBNAIL)
-    pictures = (np.rint(image.detach().cpu().double().numpy() * 65535).astype(np.uint16) for image in x)
-    return np.array([thumbnail(picture, min(x.shape[2:])) for picture in pictures], THUMBNAIL)
+    return np.array([thumbnail(from_unit(image), min(x.shape[2:])) for image in x], THUMBNAIL)
 
 
 def copy_numbers(thumbnails: NDArray[Any]) -> NDArray[Any]:
@@ -55,35 +54,31 @@ def has_copy(thumbnails: NDArray[Any], among: NDArray[Any]) -> NDArray[Any]:
     return np.isin(np.arange(len(thumbnails)), _matches(thumbnails, among)[0])
 
 
-def _matches(these: NDArray[Any], those: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """Pairs of a row of each, with their distance."""
+def _matches(queries: NDArray[Any], gallery: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    """The pairs that are copies: an index into `queries`, one into `gallery`, and their distance."""
     from scipy.spatial import KDTree
 
     found = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
-    if len(these) and len(those):
-        tree = KDTree(np.concatenate([_features(part) for _, part in _chunks(those)]))
-        for start, part in _chunks(these):
+    if len(queries) and len(gallery):
+        tree = KDTree(np.concatenate([_features(gallery[n : n + _CHUNK]) for n in range(0, len(gallery), _CHUNK)]))
+        for start in range(0, len(queries), _CHUNK):
+            part = queries[start : start + _CHUNK]
             features, reach = _features(part), float(np.max(part["tolerance"])) + _SAME
             near = np.asarray(tree.query(features, _NEIGHBOURS, distance_upper_bound=reach)[1])
-            rows, others = (near < len(those)).nonzero()[0], near[near < len(those)]
-            distance = _distances(part[rows], those[others])
-            is_copy = distance <= np.maximum(part["tolerance"][rows], those["tolerance"][others])
-            if len(those) > _CROWD and len(unsure := np.flatnonzero(is_copy & (distance >= _SAME))):
-                crowd = np.asarray(tree.query(features[rows[unsure]], _CROWD)[1]).T
-                usual = np.median([_distances(part[rows[unsure]], those[each]) for each in crowd], 0)
-                is_copy[unsure] = distance[unsure] <= _STANDING_OUT * usual
+            rows, others = (near < len(gallery)).nonzero()[0], near[near < len(gallery)]
+            distance = _distances(part[rows], gallery[others])
+            is_copy = distance <= np.maximum(part["tolerance"][rows], gallery["tolerance"][others])
+            if len(gallery) > _CROWD_SIZE and len(unsure := np.flatnonzero(is_copy & (distance >= _SAME))):
+                crowd = np.asarray(tree.query(features[rows[unsure]], _CROWD_SIZE)[1]).T
+                median = np.median([_distances(part[rows[unsure]], gallery[each]) for each in crowd], 0)
+                is_copy[unsure] = distance[unsure] <= _CROWD_RATIO * median
             found.append((start + rows[is_copy], others[is_copy], distance[is_copy]))
-    first, second, distance = map(np.concatenate, zip(*found, strict=True))
-    return first, second, distance
+    return tuple(map(np.concatenate, zip(*found, strict=True)))
 
 
-def _distances(these: NDArray[Any], those: NDArray[Any]) -> NDArray[Any]:
-    ours, theirs = these["shades"].astype(np.float32), those["shades"].astype(np.float32)
+def _distances(queries: NDArray[Any], gallery: NDArray[Any]) -> NDArray[Any]:
+    ours, theirs = queries["shades"].astype(np.float32), gallery["shades"].astype(np.float32)
     return np.asarray(np.min([np.square(turned - theirs).mean((1, 2)) for turned in _orientations(ours)], 0) ** 0.5)
-
-
-def _chunks(thumbnails: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
-    return ((start, thumbnails[start : start + _CHUNK]) for start in range(0, len(thumbnails), _CHUNK))
 
 
 def _orientations(shades: NDArray[Any]) -> list[NDArray[Any]]:
@@ -91,7 +86,7 @@ def _orientations(shades: NDArray[Any]) -> list[NDArray[Any]]:
 
 
 def _features(thumbnails: NDArray[Any]) -> NDArray[Any]:
-    """The mean and spread of each set of blocks that turning permutes. They lie no further apart than thumbnails."""
+    """The mean and spread of each set of blocks that turning permutes. Distances between them are lower bounds."""
     half = SIDE // 4
     blocks = thumbnails["shades"].astype(np.float32).reshape(-1, 2 * half, 2, 2 * half, 2).mean((2, 4))
     rows, columns = np.triu_indices(half)

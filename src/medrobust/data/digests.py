@@ -1,4 +1,4 @@
-"""Recognising the same picture again, under any name."""
+"""Hashes that recognise exact duplicates, under any name."""
 
 import hashlib
 
@@ -20,6 +20,11 @@ def picture_digest(picture: Picture) -> str:
     return digest(wide.tobytes())
 
 
+def from_unit(image: Tensor) -> Picture:
+    """An image in [0, 1] as a 16-bit picture."""
+    return np.asarray(np.rint(image.detach().cpu().double().numpy() * 65535), np.uint16)
+
+
 def tensor_digests(x: Tensor) -> list[str]:
     """`picture_digest` of images in [0, 1]."""
-    return [picture_digest(np.rint(image.detach().cpu().double().numpy() * 65535).astype(np.uint16)) for image in x]
+    return [picture_digest(from_unit(image)) for image in x]

@@ -27,11 +27,6 @@ def keys(identifiers: "pd.Series[str]") -> "pd.Series[str]":
     return identifiers.map({text: normalised(text) for text in identifiers.unique()}).astype(str)
 
 
-def one_spelling(identifiers: "pd.Series[str]") -> "pd.Series[str]":
-    """Each identifier as it is first written."""
-    return identifiers.groupby(keys(identifiers)).transform("first")
-
-
 def identifiers_of(rows: pd.DataFrame) -> "pd.Series[str]":
     """Every identifier of these rows, under the index of its row."""
     columns = [rows[name] for name in ("group", "patient", "aliases") if name in rows]

@@ -8,12 +8,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from medrobust.data.identifiers import keys
+from medrobust.data.sources.base import some
 
 _RANK = {"": 0, "train": 0, "val": 1, "test": 2}
 
 
 def components(count: int, first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
-    """A number for each of `count` things, shared by those that these pairs link, directly or not."""
+    """Connected components: a number for each of `count` nodes, given the edges from `first` to `second`."""
     if (first == second).all():
         return np.arange(count)
     from scipy.sparse import coo_array, csgraph
@@ -35,7 +36,7 @@ def linked(links: Iterable["pd.Series[Any]"], count: int) -> NDArray[Any]:
 
 
 def units(rows: pd.DataFrame) -> NDArray[Any]:
-    """A number for each row, shared by rows that are linked through a group, a patient or a picture."""
+    """Each row's cluster: a number shared by rows that are linked through a group, a patient or a picture."""
     rows = rows.reset_index(drop=True)
     pictures = [rows[name] for name in ("picture", "copy") if name in rows]
     return linked([*pictures, *(keys(rows[name]) for name in ("group", "patient") if name in rows)], len(rows))
@@ -60,18 +61,17 @@ def remove_leaks(rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     # Not by `picture`: two different images can become one when made very small.
     conflicting = rows.groupby("copy").label.transform("nunique") > 1
     if conflicting.any():
-        warnings.append(f"Left out {_some(rows[conflicting])}: the same picture has two labels.")
+        warnings.append(f"Left out {_counted(rows[conflicting])}: the same picture has two labels.")
         rows = rows[~conflicting]
     rank = rows.split.map(_RANK)
     leaking = rank < rank.groupby(rows.unit).transform("max")
     if leaking.any():
         warnings.append(
-            f"Left out {_some(rows[leaking])} from the training side: the same group or picture is held out. "
+            f"Left out {_counted(rows[leaking])} from the training side: the same group or picture is held out. "
             "An audit of a model that may have learned from them leaves out those held-out images."
         )
     return rows[~leaking].reset_index(drop=True), warnings
 
 
-def _some(rows: pd.DataFrame) -> str:
-    names = ", ".join(rows.image[:10]) + (", ..." if len(rows) > 10 else "")
-    return f"{len(rows)} image{'s' * (len(rows) > 1)} ({names})"
+def _counted(rows: pd.DataFrame) -> str:
+    return f"{len(rows)} image{'s' if len(rows) > 1 else ''} ({some(rows.image.tolist())})"

@@ -10,7 +10,7 @@ import pandas as pd
 from medrobust.data.cache import Store, open_store
 from medrobust.data.classes import find_positive, ordered
 from medrobust.data.dataset import Dataset
-from medrobust.data.identifiers import keys, one_spelling
+from medrobust.data.identifiers import keys
 from medrobust.data.images.preparing import Preparation
 from medrobust.data.leaks import marked_as_trained, remove_leaks, units
 from medrobust.data.options import SourceOptions, Window
@@ -46,12 +46,11 @@ def load(
         raise InputError(f"The size must be between {SIZES[0]} and {SIZES[-1]} pixels, not {size}.")
     if channels not in (None, 1, 3):
         raise InputError(f"Images have 1 or 3 channels, not {channels}.")
-    if not path.exists() and (fetched := medmnist.fetch(str(path), size, progress)):
-        path = fetched
+    path = path if path.exists() else medmnist.fetch(str(path), size, progress)
     source = _read_source(path, options)
     if source.rows.empty:
         raise InputError(listing(f"{path} has no usable images.", source.problems))
-    classes = source.classes or ordered(source.rows.label)
+    classes, stated = source.classes or ordered(source.rows.label), positive
     if source.classes and positive not in classes and positive in [str(n) for n in range(len(classes))]:
         positive = classes[int(str(positive))]  # as the file numbers them
     positive = find_positive(classes, source.positive if positive is None else positive)
@@ -60,7 +59,8 @@ def load(
     rows = source.rows.assign(slot=range(len(source.rows))).drop(index=list(store.problems))
     if rows.empty or (problems and not skip_bad):
         advice = "" if rows.empty else " Fix them, or go on without them with --skip-bad."
-        raise InputError(listing(f"{path} has {len(problems)} problem{'s' * (len(problems) > 1)}.{advice}", problems))
+        plural = "s" if len(problems) > 1 else ""
+        raise InputError(listing(f"{path} has {len(problems)} problem{plural}.{advice}", problems))
 
     rows = _with_patients(_with_digests(rows, store), store)
     rows["unit"] = units(rows)
@@ -69,20 +69,23 @@ def load(
     rows, warnings = remove_leaks(rows)
     if rows.empty:
         raise InputError(f"{path} has no usable images. {' '.join(warnings)}")
-    warnings = [*source.warnings, *warnings, *_absent_classes(rows, classes), *_flatness(rows, store)]
-    for warning in [*warnings, *[listing(f"Skipped {len(problems)} images or rows:", problems, 20)] * bool(problems)]:
+    warnings = [*source.warnings, *warnings, *_absent_classes(rows, classes), *_low_contrast(rows, store)]
+    for warning in warnings:
         progress.warn(warning)
+    if problems:
+        progress.warn(listing(f"Skipped {len(problems)} images or rows:", problems, 20))
     return Dataset(
-        path.resolve().name,
-        rows,
-        tuple(classes),
-        positive,
-        channels or (3 if store.has_colour else 1),
-        size is not None,
-        (*warnings, *(f"Skipped: {problem}" for problem in problems)),
-        tuple(problems),
-        store,
-        source,
+        name=path.resolve().name,
+        rows=rows,
+        classes=tuple(classes),
+        positive=positive,
+        channels=channels or (3 if store.has_colour else 1),
+        size_was_chosen=size is not None,
+        positive_was_chosen=stated is not None,
+        warnings=(*warnings, *(f"Skipped: {problem}" for problem in problems)),
+        skipped=tuple(problems),
+        store=store,
+        source=source,
     )
 
 
@@ -97,8 +100,6 @@ def prepared_as(data: Dataset, size: int, channels: int, window: Window | None, 
 
 
 def _read_source(path: Path, options: SourceOptions) -> Source:
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
     for read in SOURCES:
         if source := read(path, options):
             given = {name: str(v) if isinstance(v, Path) else v for name, v in asdict(options).items() if v}
@@ -119,7 +120,8 @@ def _with_patients(rows: pd.DataFrame, store: Store) -> pd.DataFrame:
     patients = patients.mask(keys(patients).isin(_PLACEHOLDERS), "")
     if patients[patients != ""].nunique() == 1 and patients.ne("").sum() > 0.5 * len(rows):
         patients[:] = ""  # one ID for all is what an anonymiser left
-    return rows.assign(patient=patients, group=one_spelling(rows.group.mask(rows.group == "", patients)))
+    groups = rows.group.mask(rows.group == "", patients)
+    return rows.assign(patient=patients, group=groups.groupby(keys(groups)).transform("first"))  # as first spelled
 
 
 def _absent_classes(rows: pd.DataFrame, classes: list[str]) -> list[str]:
@@ -131,8 +133,8 @@ def _absent_classes(rows: pd.DataFrame, classes: list[str]) -> list[str]:
     ]
 
 
-def _flatness(rows: pd.DataFrame, store: Store) -> list[str]:
+def _low_contrast(rows: pd.DataFrame, store: Store) -> list[str]:
     slots = rows.slot.to_numpy()[:: len(rows) // 200 + 1]
     is_flat = (store.index["bytes"][slots] == 2) & (np.ptp(store.thumbnails["shades"][slots], axis=(1, 2)) < 5)
     text = "Most images span under 5 grey levels of 255, since nothing is stretched. --window sets the range to see."
-    return [text] * bool(is_flat.mean() > 0.5)
+    return [text] if is_flat.mean() > 0.5 else []

@@ -4,9 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from medrobust.errors import InputError
+
+_COLUMN_OPTIONS = ("image_column", "label_column", "group_column", "split_column")
 
 
 class Window(NamedTuple):
@@ -25,9 +29,15 @@ class Window(NamedTuple):
             raise InputError(f"Cannot read the window {given!r}. Write CENTRE,WIDTH, as in 40,400.")
         return window
 
+    def apply(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Map the window linearly to [0, 1], without clipping."""
+        return (values - self.centre) / self.width + 0.5  # type: ignore[no-any-return]
+
 
 @dataclass(frozen=True)
 class SourceOptions:
+    """The arguments of `load_dataset` that choose and label the rows."""
+
     images: str | Path | None = None
     image_column: str | None = None
     label_column: str | None = None
@@ -42,15 +52,6 @@ class SourceOptions:
     split_map: tuple[str, ...] = ()
 
     def refuse_table_options(self, path: Path, *, but: str = "") -> None:
-        names = (
-            "images",
-            "image_column",
-            "label_column",
-            "group_column",
-            "split_column",
-            "split_map",
-            "sheet",
-            "where",
-        )
-        if given := [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) and name != but]:
-            raise InputError(f"{path} is not a label table, so {' and '.join(given)} cannot apply.")
+        names = [name for name in ("images", *_COLUMN_OPTIONS, "split_map", "sheet", "where") if name != but]
+        if given := " and ".join(f"--{name.replace('_', '-')}" for name in names if getattr(self, name)):
+            raise InputError(f"{path} is not a label table, so {given} cannot apply.")

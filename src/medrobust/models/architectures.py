@@ -34,16 +34,13 @@ class Built(NamedTuple):
 
 def small_cnn(shape: Shape, pretrained: bool) -> Built:
     """Halves the image until it is at most 4 pixels wide. It has no pretrained weights, so needs no download."""
-
-    def block(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-
     stride = 2 if shape.size > 64 else 1
-    layers, width, size = block(shape.channels, 16, stride), 16, -(-shape.size // stride)
+    layers = provable.conv_block(shape.channels, 16, 3, stride, inplace=True)
+    width, size = 16, -(-shape.size // stride)
     while size > 4:
-        layers += block(width, min(2 * width, 128), 2)
+        layers += provable.conv_block(width, min(2 * width, 128), 3, 2, inplace=True)
         width, size = min(2 * width, 128), -(-size // 2)
-    # No hidden dense layer: bare, its units die early in adversarial training, and with batch norm aRUB can cheat it.
+    # No hidden dense layer: bare, its neurons die early in adversarial training, and with batch norm aRUB can cheat it.
     head = [nn.Flatten(), nn.Linear(width * size**2, shape.classes)]
     return Built(nn.Sequential(*layers, *head), (0.5,) * shape.channels, (0.25,) * shape.channels)
 
@@ -56,21 +53,18 @@ def thesis_resnet18(shape: Shape, pretrained: bool) -> Built:
     return built
 
 
-def _for_proofs(make: Callable[..., nn.Module], shape: Shape, pretrained: bool, **options: Any) -> Built:
+def _for_proofs(make: Callable[..., nn.Module], shape: Shape, pretrained: bool) -> Built:
     # The first batch norm normalises. Doing so before it would cost as much as all the layers.
-    return Built(make(*shape, **options), (0.0,) * shape.channels, (1.0,) * shape.channels)
+    return Built(make(*shape), (0.0,) * shape.channels, (1.0,) * shape.channels)
 
 
-PROVABLE: dict[str, Callable[[Shape, bool], Built]] = {
-    "provable-cnn": partial(_for_proofs, provable.convolutional, width=32, deep=True),
-    "provable-small": partial(_for_proofs, provable.convolutional, width=16, deep=False),
+Builder = Callable[[Shape, bool], Built]
+PROVABLE: dict[str, Builder] = {
+    "provable-cnn": partial(_for_proofs, partial(provable.convolutional, width=32, deep=True)),
+    "provable-small": partial(_for_proofs, partial(provable.convolutional, width=16, deep=False)),
     "provable-dense": partial(_for_proofs, provable.dense),
 }
-ARCHITECTURES: dict[str, Callable[[Shape, bool], Built]] = {
-    "small-cnn": small_cnn,
-    "thesis-resnet18": thesis_resnet18,
-    **PROVABLE,
-}
+ARCHITECTURES: dict[str, Builder] = {"small-cnn": small_cnn, "thesis-resnet18": thesis_resnet18, **PROVABLE}
 WITHOUT_WEIGHTS = {"small-cnn", *PROVABLE}
 
 

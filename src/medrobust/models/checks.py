@@ -1,4 +1,4 @@
-"""Refusing tensors on which ε, or a verdict, would mean something else than the user thinks."""
+"""Refusing tensors on which ε, or a verdict, would mean something other than the user thinks."""
 
 import torch
 from torch import Tensor

@@ -1,7 +1,7 @@
 """Finding the dense layers at the end of a network, and the features that they read."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -41,9 +41,7 @@ def watching_inputs(modules: list[nn.Module]) -> Iterator[list[tuple[nn.Module, 
         is_flat = bool(inputs) and isinstance(inputs[0], Tensor) and inputs[0].dim() == 2
         calls.append((module, inputs[0].clone() if is_flat else torch.empty(0)))
 
-    hooks = [module.register_forward_pre_hook(note) for module in modules]
-    try:
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(note))
         yield calls
-    finally:
-        for hook in hooks:
-            hook.remove()

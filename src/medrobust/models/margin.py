@@ -32,24 +32,24 @@ def rivals_of(y: Tensor, classes: int) -> Tensor:
 
 
 def leads(output: Tensor, y: Tensor) -> Tensor:
-    """(N, K − 1): the true class's score less each rival's."""
+    """(N, K − 1): the margin over each rival: the true class's score less that class's."""
     scores = class_scores(output)
     return scores.gather(1, y[:, None]) - scores.gather(1, rivals_of(y, scores.shape[1]))
 
 
 def margin_spec(y: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
-    """(N, K − 1, K): each lead as coefficients on the scores."""
+    """(N, K − 1, K): the specification matrix C, whose product with the scores is the margin over each rival."""
     identity = torch.eye(classes, dtype=dtype, device=y.device)
     return identity[y][:, None] - identity[rivals_of(y, classes)]
 
 
-def cross_entropy(leads: Tensor) -> Tensor:
-    """Each image's loss, (N,), from its leads or from lower bounds on them."""
-    return torch.cat([torch.zeros_like(leads[..., :1]), -leads], -1).logsumexp(-1)
+def cross_entropy(margins: Tensor) -> Tensor:
+    """Each image's loss, (N,), from its margins over the other classes, or from lower bounds on them."""
+    return torch.cat([torch.zeros_like(margins[..., :1]), -margins], -1).logsumexp(-1)
 
 
 def log_odds(output: Tensor, of: Tensor) -> Tensor:
-    """Of one class against all the others, (N,)."""
+    """The log odds of the class `of` against all the others, (N,)."""
     scores = class_scores(output)
     return scores.gather(1, of[:, None]).squeeze(1) - scores.scatter(1, of[:, None], -torch.inf).logsumexp(1)
 

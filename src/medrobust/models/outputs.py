@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from medrobust.devices import full_precision, seeded
 from medrobust.errors import InputError, require_choice
 from medrobust.models.classifier import Classifier
-from medrobust.models.endings import Ending, Follower
+from medrobust.models.endings import ActivationTracer, TracedActivation
 from medrobust.models.margin import class_scores, log_odds
 from medrobust.models.modes import evaluating, uncompiled
 
@@ -30,7 +30,7 @@ class OutputAdapter:
     """How many numbers it returns for an image."""
     squash: str | None = None
     """How they follow from logits: by "softmax", or each by a "sigmoid". None if they are logits."""
-    ending: Ending | None = None
+    activation: TracedActivation | None = None
     """The model's last softmax or sigmoid, if the output is known to be no more than that."""
     is_plain: bool = True
     """Whether the output is a bare tensor, with a row for each image even if there is only one."""
@@ -44,9 +44,9 @@ class OutputAdapter:
 
     def __post_init__(self) -> None:
         if self.label in self.doubtful:
-            raise _question(f"The model's output {self.label} lies")
+            raise _ambiguous(f"The model's output {self.label} lies")
         if self.positive is not None and len(self.doubtful) == self.width:
-            raise _question("The model's outputs all lie")
+            raise _ambiguous("The model's outputs all lie")
 
     @property
     def classes(self) -> int:
@@ -54,7 +54,7 @@ class OutputAdapter:
 
     @cached_property
     def judge(self) -> nn.Module:
-        """Scores from the model's own output, rounding and all."""
+        """The reference model, which gives every verdict: scores from the model's own output, rounding included."""
         is_bare = self.is_plain and (self.squash, self.label, self.positive) == (None, None, None)
         return self.model if is_bare else _Scores(self, None)
 
@@ -62,7 +62,7 @@ class OutputAdapter:
     def logits(self) -> nn.Module:
         """The same decisions, from before any softmax or sigmoid, where nothing has saturated."""
         is_one_log = self.squash is None and self.label is not None  # it depends on all the logits
-        return self.judge if self.ending is None or is_one_log else _Scores(self, self.ending)
+        return self.judge if self.activation is None or is_one_log else _Scores(self, self.activation)
 
     def deciding_at(self, positive: int, odds: float) -> "OutputAdapter":
         """At a threshold on the log odds of one class. More than two classes become that one, last, and the rest."""
@@ -71,76 +71,76 @@ class OutputAdapter:
 
 
 class _Scores(nn.Module):
-    def __init__(self, scored: OutputAdapter, ending: Ending | None) -> None:
+    def __init__(self, adapter: OutputAdapter, activation: TracedActivation | None) -> None:
         super().__init__()
-        self.model, self._scored, self._ending = scored.model, scored, ending
-        self.attachments = getattr(scored.model, "attachments", {}) if scored.width == scored.classes else {}
+        self.model, self._adapter, self._activation = adapter.model, adapter, activation
+        self.attachments = getattr(adapter.model, "attachments", {}) if adapter.width == adapter.classes else {}
 
     def forward(self, x: Tensor) -> Tensor:
-        scored, logits = self._scored, self._logits(x)
-        scores = class_scores(logits if scored.label is None else logits[:, scored.label])
-        if scored.positive is None:
+        adapter, logits = self._adapter, self._logits(x)
+        scores = class_scores(logits if adapter.label is None else logits[:, adapter.label])
+        if adapter.positive is None:
             return scores
         if scores.shape[1] == 2:
-            return scores - scores.new_tensor([scored.shift * (k == scored.positive) for k in (0, 1)])
-        return class_scores(log_odds(scores, torch.full((len(x),), scored.positive, device=x.device)) - scored.shift)
+            return scores - scores.new_tensor([adapter.shift if k == adapter.positive else 0.0 for k in (0, 1)])
+        return class_scores(log_odds(scores, torch.full((len(x),), adapter.positive, device=x.device)) - adapter.shift)
 
     def _logits(self, x: Tensor) -> Tensor:
-        """The model runs to its end each time, since it may take another path after the squash on these images."""
-        ending, count = self._ending, x.shape[0]
-        if ending is None:
-            return _unsquashed(_numbers(self.model(x), count), self._scored.squash)
+        """The model runs to its end each time, since it may take another path after the activation on these images."""
+        activation, count = self._activation, x.shape[0]
+        if activation is None:
+            return _as_logits(_as_matrix(self.model(x), count), self._adapter.squash)
         # The engine traces with fake tensors. A trace fails at a branch on the image, so there is no other path.
         is_traced = torch.compiler.is_compiling() or type(x) is not Tensor
-        with uncompiled(), Follower(count, ending.number, follows=not is_traced) as follower:
+        with uncompiled(), ActivationTracer(count, activation.number, traces_output=not is_traced) as tracer:
             returned = self.model(x)
-        if follower.entering is not None and (is_traced or follower.ending(_unwrapped(returned)) == ending):
-            return ending.logits(follower.entering.reshape(count, -1))
-        return _unsquashed(_numbers(returned, count), self._scored.squash)
+        if tracer.pre_activation is not None and (is_traced or tracer.result(_unwrapped(returned)) == activation):
+            return activation.logits(tracer.pre_activation.reshape(count, -1))
+        return _as_logits(_as_matrix(returned, count), self._adapter.squash)
 
 
 def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: bool = False) -> OutputAdapter:
     """Works out whether the model returns logits or probabilities. `strict` refuses outputs that could be either."""
     require_choice("kind of output", kind, KINDS)
     with evaluating(model), full_precision(x.device), torch.no_grad(), seeded(0, x.device):
-        with uncompiled(), Follower(len(x)) as follower:
+        with uncompiled(), ActivationTracer(len(x)) as tracer:
             returned = model(x.clone())
-        output = _numbers(returned, len(x))
+        output = _as_matrix(returned, len(x))
         if len(output) != len(x):
             raise InputError(f"The model returns {len(output)} rows for {len(x)} images.")
-        width, ending = output.shape[1], follower.ending(_unwrapped(returned))
-        if ending and kind != ("logits" if ending.squash else "probabilities"):
-            return OutputAdapter(model, width, ending.squash, ending, is_plain=False)
+        width, activation = output.shape[1], tracer.result(_unwrapped(returned))
+        if activation and kind != ("logits" if activation.squash else "probabilities"):
+            return OutputAdapter(model, width, squash=activation.squash, activation=activation, is_plain=False)
 
         is_plain = isinstance(returned, Tensor) and returned.dim() <= 2 and model(x[:1].clone()).shape[:1] == (1,)
-        scored = OutputAdapter(model, width, is_plain=is_plain)
+        adapter = OutputAdapter(model, width, is_plain=is_plain)
         if kind == "logits" or (kind == "auto" and isinstance(model, Classifier)):
-            return scored
+            return adapter
         output = output.cpu()
         in_range = ~_is_outside(output).any(0) & ~output.isnan().all(0)
         sums_to_one = width > 1 and bool(in_range.all() and ((output.sum(1) - 1).abs() < 1e-4).all())
         if kind == "probabilities" and not in_range.all():
             raise InputError(f"The model returns values from {output.min():g} to {output.max():g}: not probabilities.")
         if kind == "probabilities" or sums_to_one:
-            return replace(scored, squash="softmax" if sums_to_one else "sigmoid")
-        if strict and in_range.all() and (width == 1 or follower.calls or not _is_unbounded(model, x)):
-            raise _question("The model's one output lies" if width == 1 else "The model's outputs all lie")
-    if in_range.all() or follower.calls:  # probabilities may stand beside other numbers
-        return replace(scored, doubtful=tuple(in_range.nonzero().flatten().tolist()))
-    return scored
+            return replace(adapter, squash="softmax" if sums_to_one else "sigmoid")
+        if strict and in_range.all() and (width == 1 or tracer.calls or not _is_unbounded(model, x)):
+            raise _ambiguous("The model's one output lies" if width == 1 else "The model's outputs all lie")
+    if in_range.all() or tracer.calls:  # probabilities may stand beside other numbers
+        return replace(adapter, doubtful=tuple(in_range.nonzero().flatten().tolist()))
+    return adapter
 
 
 def read_decisions(model: nn.Module, x: Tensor, kind: str) -> OutputAdapter:
-    """For a caller with no threshold. It asks only where the answer changes the decision: about a single output."""
-    scored = read_outputs(model, x[:: -(-len(x) // _SAMPLE)], kind)
-    if scored.width == 1 and scored.doubtful:
-        raise _question("The model's one output lies")
-    return scored
+    """`read_outputs` for a caller with no threshold. It refuses only a single output that may be a probability."""
+    adapter = read_outputs(model, x[:: -(-len(x) // _SAMPLE)], kind)
+    if adapter.width == 1 and adapter.doubtful:
+        raise _ambiguous("The model's one output lies")
+    return adapter
 
 
-def _question(subject: str) -> InputError:
+def _ambiguous(which: str) -> InputError:
     return InputError(
-        f"{subject} in [0, 1], as probabilities do and logits may. Say which with --outputs probabilities or "
+        f"{which} in [0, 1], as probabilities do and logits may. Say which with --outputs probabilities or "
         '--outputs logits; in Python, outputs="probabilities" or outputs="logits".'
     )
 
@@ -153,7 +153,7 @@ def _is_unbounded(model: nn.Module, x: Tensor) -> bool:
     """Whether every output leaves [0, 1] on some very large input, which no probability does."""
     probes = torch.cat([scale * (x[:2] + torch.randn_like(x[:2])) for scale in (-1e4, -1e2, 1e2, 1e4)])
     try:
-        return bool(_is_outside(_numbers(model(probes), len(probes))).any(0).all())
+        return bool(_is_outside(_as_matrix(model(probes), len(probes))).any(0).all())
     except torch.OutOfMemoryError:
         raise
     except Exception:  # the model may check its input, in any way
@@ -167,7 +167,7 @@ def _unwrapped(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) and output else output
 
 
-def _numbers(returned: Any, count: int) -> Tensor:
+def _as_matrix(returned: Any, count: int) -> Tensor:
     """(N, width), from whatever the model returns."""
     output = _unwrapped(returned)
     if isinstance(output, Tensor) and output.dim() <= 1 and count == 1:
@@ -180,7 +180,7 @@ def _numbers(returned: Any, count: int) -> Tensor:
     return output.reshape(output.shape[0], -1)
 
 
-def _unsquashed(output: Tensor, squash: str | None) -> Tensor:
+def _as_logits(output: Tensor, squash: str | None) -> Tensor:
     if squash is None:
         return output
     tiny = torch.finfo(output.dtype).tiny

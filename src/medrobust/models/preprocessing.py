@@ -18,10 +18,16 @@ NAMED = {
 
 
 class Preprocessed(nn.Module):
-    """`model((x − mean)/std)`, for images in [0, 1].
+    """A model with its normalisation inside it: `model((x − mean)/std)`, for images in [0, 1].
 
-    `normalise` is "none", "imagenet", "0-255", "MEAN/STD" as in "0.5/0.5", or a pair (mean, std). Each has one value,
-    or one for each of red, green and blue. With `bgr`, the channels are then reversed.
+    Args:
+        model: The model, which expects normalised images.
+        normalise: "none", "imagenet", "0-255", "MEAN/STD" as in "0.5/0.5", or a pair (mean, std). Each of the two has
+            one value, or one for each of red, green and blue.
+        bgr: Reverse the channels after normalising.
+
+    Raises:
+        InputError: If `normalise` cannot be read.
     """
 
     mean: Tensor
@@ -30,12 +36,23 @@ class Preprocessed(nn.Module):
     def __init__(self, model: nn.Module, normalise: Normalisation, *, bgr: bool = False) -> None:
         super().__init__()
         self.model, self.bgr = model, bgr
-        like = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(()))
+        parameter = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(()))
         for name, values in zip(("mean", "std"), _parsed(normalise), strict=True):
-            self.register_buffer(name, like.new_tensor(values).view(-1, 1, 1), persistent=False)
+            self.register_buffer(name, parameter.new_tensor(values).view(-1, 1, 1), persistent=False)
         self.training = model.training
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalise the images and run the model.
+
+        Args:
+            x: The images, (N, C, H, W) in [0, 1].
+
+        Returns:
+            Whatever the model returns.
+
+        Raises:
+            InputError: If the normalisation has three channels and the images do not.
+        """
         if (stated := max(len(self.mean), len(self.std))) > 1 and x.shape[1] != stated:
             raise InputError(f"The normalisation has {stated} channels, but the images have {x.shape[1]}.")
         x = (x - self.mean) / self.std if x.dim() == 4 else (x - self.mean.flatten()) / self.std.flatten()

@@ -5,18 +5,17 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from medrobust.data.images.formats import HEAD, MOST_BYTES, is_dicom, is_volume, read_bytes, require_few_pixels
-from medrobust.data.images.windowing import shaded, through
+from medrobust.data.images.windowing import to_grey_levels
 from medrobust.data.options import Window
 from medrobust.errors import InputError
 
@@ -24,9 +23,10 @@ Picture = NDArray[Any]
 """(C, H, W), uint8 or uint16, with C = 1 unless the picture really has colour."""
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP")
+_DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, IndexError, Image.DecompressionBombError)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
-_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
+_16_BIT_COLOUR = re.compile(r"R(GB[AXa]?)?;16[BLN]")  # Pillow's raw modes
+_EXIF_FLIPS = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}  # the axes; 5 to 8 are transposed first
 
 
 @contextmanager
@@ -39,16 +39,24 @@ def quiet_decoders() -> Iterator[None]:
         yield
 
 
-class Decoded(NamedTuple):
-    picture: Picture
-    patient: str = ""
-    """From a DICOM header."""
-
-
 def read_image(path: str | Path, *, window: str | Sequence[float] | None = None) -> Tensor:
-    """The image as float32 (C, H, W) in [0, 1], at its own size. `window` is (centre, width), in its own units."""
+    """Read one image as training and audits do, but at its own size.
+
+    Args:
+        path: A PNG, JPEG, TIFF, BMP or DICOM file with one frame.
+        window: (centre, width) or "CENTRE,WIDTH" of the values that become black to white, in the image's own units,
+            such as Hounsfield's. It applies to DICOM, 16-bit and floating-point images. By default a DICOM file's own
+            window is used, or else the range of the pixel type.
+
+    Returns:
+        Float32 (C, H, W) in [0, 1]. C is 1 unless the image has colour.
+
+    Raises:
+        InputError: If the file cannot be read, is too large, holds several frames, or needs a window.
+    """
     chosen = None if window is None else Window.read(window)
-    return to_unit(torch.from_numpy(decode(read_bytes(Path(path), MOST_BYTES), str(path), None, chosen).picture.copy()))
+    picture, _ = decode(read_bytes(Path(path), MOST_BYTES), str(path), None, chosen)
+    return to_unit(torch.from_numpy(picture.copy()))
 
 
 def to_unit(pixels: Tensor) -> Tensor:
@@ -56,23 +64,26 @@ def to_unit(pixels: Tensor) -> Tensor:
     return pixels.to(torch.float32).div_(torch.iinfo(pixels.dtype).max)
 
 
-def decode(content: bytes, name: str, size: int | None, window: Window | None) -> Decoded:
-    """With `size`, a large JPEG is decoded at a fraction of its resolution, but at least twice `size`."""
+def decode(content: bytes, name: str, size: int | None, window: Window | None) -> tuple[Picture, str]:
+    """The picture, and the patient's ID if a DICOM header has one.
+
+    With `size`, a large JPEG is decoded at a fraction of its resolution, but at least twice `size`.
+    """
     try:
         if is_dicom(content[:HEAD]):
             from medrobust.data.images.dicom import decode_dicom
 
             pixels, patient = decode_dicom(content, window)
-            return Decoded(_as_picture(pixels), patient)
+            return _as_picture(pixels), patient
         if is_volume(content[:HEAD], name):
             raise ValueError("it is a volume; save each slice as its own image")
         pixels = _raster(content, size)
     except UnidentifiedImageError:
         cause = "the file is empty" if not content else "not a PNG, JPEG, TIFF, BMP or DICOM image"
         raise InputError(f"{name}: {cause}.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except _DECODER_ERRORS as error:
         raise InputError(f"{name}: {str(error).rstrip('.')}.") from error
-    return Decoded(from_array(pixels, name, window))
+    return from_array(pixels, name, window), ""
 
 
 def _raster(content: bytes, size: int | None) -> NDArray[Any]:
@@ -83,46 +94,41 @@ def _raster(content: bytes, size: int | None) -> NDArray[Any]:
             raise ValueError(f"it holds {frames} frames; save each as its own image")
         if size:
             image.draft(None, (2 * size, 2 * size))
-        is_deep_colour = bool(image.tile) and _DEEP_COLOUR.search(str(image.tile[0].args))
-        is_negative = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO
+        if image.tile and _16_BIT_COLOUR.search(str(image.tile[0].args)):
+            return _16_bit_colour(image, content)
+        is_negative = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0  # WhiteIsZero
         ImageOps.exif_transpose(image, in_place=True)
-        if is_deep_colour:
-            return _deep_colour(np.asarray(image), content)
         if image.mode.startswith("I") or image.mode == "F":
             pixels = np.asarray(image)
             return ~pixels if is_negative and pixels.dtype.kind == "u" else pixels  # Pillow inverts only 8 bits
         if image.has_transparency_data:
-            return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA")))[
-                ..., :3
-            ]
+            over_black = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+            return np.asarray(over_black)[..., :3]
         return np.asarray(image if image.mode in ("L", "RGB") else image.convert("RGB"))
 
 
-def _deep_colour(high: NDArray[Any], content: bytes) -> NDArray[Any]:
-    """Pillow keeps only the high byte of 16-bit colour. Told the opposite byte order, it gives the low one."""
+def _16_bit_colour(image: Image.Image, content: bytes) -> NDArray[Any]:
+    """Upright and laid over black. Pillow would keep only the high byte, so it reads just the tags."""
+    from imagecodecs import png_decode, tiff_decode
 
-    def swapped(mode: object) -> Any:
-        return mode[:-1] + ("L" if mode[-1] == "B" else "B") if isinstance(mode, str) and ";16" in mode else mode
-
-    with Image.open(io.BytesIO(content)) as image:
-        image.tile = [
-            tile._replace(args=tuple(map(swapped, tile.args)) if isinstance(tile.args, tuple) else swapped(tile.args))
-            for tile in image.tile
-        ]
-        ImageOps.exif_transpose(image, in_place=True)
-        pixels = high.astype(np.uint16) << 8 | np.asarray(image)
-        opacity = pixels[..., 3:] / 65535 if image.mode == "RGBA" else 1
-        return np.asarray(np.rint(pixels[..., :3] * opacity), np.uint16)
+    tags, orientation = getattr(image, "tag_v2", {}), image.getexif().get(ExifTags.Base.Orientation, 1)
+    pixels = png_decode(content) if image.format == "PNG" else tiff_decode(content)
+    if tags.get(ExifTags.Base.PlanarConfiguration) == 2:
+        pixels = pixels.transpose(1, 2, 0)
+    if image.mode == "RGBA" and tags.get(ExifTags.Base.ExtraSamples, (2,))[0] != 1:  # 1 is premultiplied alpha
+        pixels = np.rint(pixels * (pixels[..., 3:4] / 65535)).astype(np.uint16)
+    pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
+    return np.flip(pixels[..., :3], _EXIF_FLIPS.get(orientation, ()))
 
 
 def from_array(pixels: NDArray[Any], name: str, window: Window | None) -> Picture:
-    """`pixels` is (H, W), (H, W, 1) or (H, W, 3). A window leaves 8-bit images alone, since they are already shades."""
+    """`pixels` is (H, W), (H, W, 1) or (H, W, 3). A window leaves 8-bit images alone, which are ready to show."""
     if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
         raise InputError(f"{name}: floating-point pixels must be finite.")
     if pixels.dtype == np.uint8:
         return _as_picture(pixels)
     if window and pixels.dtype.kind in "fiu":
-        return _as_picture(shaded(pixels, partial(through, window)))
+        return _as_picture(to_grey_levels(pixels, window.apply))
     if pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
         return _as_picture(np.rint(pixels.astype(np.float32) * 65535).astype(np.uint16))
     if pixels.dtype.kind != "u" or pixels.dtype.itemsize != 2:
@@ -140,7 +146,7 @@ def from_array(pixels: NDArray[Any], name: str, window: Window | None) -> Pictur
 
 def _as_picture(pixels: NDArray[Any]) -> Picture:
     picture = np.atleast_3d(pixels).transpose(2, 0, 1)
-    # A glance at a few rows settles most colour pictures.
+    # Most colour pictures show colour in every 32nd row, which spares comparing the rest.
     is_grey = all((part[0] == part[1:]).all() for part in (picture[:, ::32], picture))
     return picture[:1] if is_grey else picture
 

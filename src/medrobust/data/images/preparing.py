@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from medrobust.data.dedup import thumbnail
 from medrobust.data.digests import digest, picture_digest
-from medrobust.data.images.decode import Decoded, Picture, decode, from_array, prepare
+from medrobust.data.images.decode import Picture, decode, from_array, prepare
 from medrobust.data.images.formats import MOST_BYTES, read_bytes
 from medrobust.data.options import Window
 from medrobust.data.sources.base import Original
 from medrobust.errors import InputError
 
 _CHUNK = 16
-_THUMBNAIL_FROM = 128  # a picture of this size stands for its original
+_THUMBNAIL_FROM = 128  # from this size up, the thumbnail is made of the resized picture, which is faster
 
 
 class Preparation(NamedTuple):
@@ -39,16 +39,13 @@ class Prepared(NamedTuple):
 
 
 def prepare_all(items: Iterator[tuple[Original, str]], preparation: Preparation) -> Iterator[Prepared | str]:
-    """In order, with only a few chunks in flight, so that memory does not grow with the data. Text is a problem."""
+    """For each (original, name) in order, the prepared picture, or a message that says why it cannot be read.
 
-    def attempt(original: Original, name: str) -> Prepared | str:
-        try:
-            return _prepare(original, name, preparation)
-        except InputError as error:
-            return str(error)
+    Only a few chunks are in flight, so that memory does not grow with the data.
+    """
 
     def work(chunk: list[tuple[Original, str]]) -> list[Prepared | str]:
-        return [attempt(*item) for item in chunk]
+        return [_prepare(original, name, preparation) for original, name in chunk]
 
     workers = torch.get_num_threads()
     pending: deque[Future[list[Prepared | str]]] = deque()
@@ -65,13 +62,16 @@ def prepare_all(items: Iterator[tuple[Original, str]], preparation: Preparation)
             yield from future.result()
 
 
-def _prepare(original: Original, name: str, preparation: Preparation) -> Prepared:
+def _prepare(original: Original, name: str, preparation: Preparation) -> Prepared | str:
     size, grey, window = preparation
-    if isinstance(original, Path):
-        content = read_bytes(original, MOST_BYTES)
-        whole, patient = decode(content, str(original), size, window)
-    else:
-        content, (whole, patient) = original.tobytes(), Decoded(from_array(original, name, window))
+    try:
+        if isinstance(original, Path):
+            content = read_bytes(original, MOST_BYTES)
+            whole, patient = decode(content, str(original), size, window)
+        else:
+            content, whole, patient = original.tobytes(), from_array(original, name, window), ""
+    except InputError as error:
+        return str(error)
     picture, side = prepare(whole, size, grey=grey), min(whole.shape[1:])
     small = thumbnail(picture if side > size >= _THUMBNAIL_FROM else whole, side)
     return Prepared(picture, digest(content), picture_digest(picture), small, patient)

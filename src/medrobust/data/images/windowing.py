@@ -1,4 +1,4 @@
-"""From stored numbers to shades between black and white, by a stated range and never by the picture's own."""
+"""Windowing: from stored values to grey levels, by a stated range and never by the image's own."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,23 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from medrobust.data.options import Window
 
-Shading = Callable[[NDArray[Any]], NDArray[Any]]
-"""Stored numbers to [0, 1]."""
+def to_grey_levels(pixels: NDArray[Any], transform: Callable[[NDArray[Any]], NDArray[Any]]) -> NDArray[np.uint16]:
+    """Apply `transform`, clip to [0, 1] and round to 16 bits.
 
-
-def through(window: Window, values: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray((values - window.centre) / window.width + 0.5)
-
-
-def shaded(pixels: NDArray[Any], shading: Shading) -> NDArray[np.uint16]:
-    """Integers of up to 16 bits go through a table, which is much faster than arithmetic on every pixel."""
+    Integers of up to 16 bits go through a lookup table, which is much faster than arithmetic on every pixel.
+    """
     if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
         raise ValueError("some of its pixels are not finite numbers")
 
     def levels(values: NDArray[Any]) -> NDArray[np.uint16]:
-        return np.asarray(np.rint(65535 * shading(values).clip(0, 1)), np.uint16)
+        return np.asarray(np.rint(65535 * transform(values).clip(0, 1)), np.uint16)
 
     if pixels.dtype.kind not in "iu" or pixels.dtype.itemsize > 2 or pixels.size < 2**16:
         return levels(pixels.astype(np.float64))

@@ -59,15 +59,13 @@ class Source:
     """How it was opened, for run.json."""
 
     @classmethod
-    def of_files(cls, rows: pd.DataFrame, folder: Path, files: Sequence[str], **rest: Any) -> "Source":
-        return cls(rows, lambda: (folder / file for file in files), stamp_files(folder, files), **rest)
+    def of_files(cls, rows: pd.DataFrame, folder: Path, files: Sequence[str]) -> "Source":
+        return cls(rows, lambda: (folder / file for file in files), stamp_files(folder, files))
 
 
 def some(names: Sequence[str], most: int = 10) -> str:
     """The first few, for a message."""
-    if len(names) > most:
-        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
-    return ", ".join(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def stamp_files(folder: Path, files: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Images sorted into folders: `[split/]class/[patient/]image`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,52 +14,40 @@ from medrobust.data.tables.labels import mapped
 from medrobust.errors import InputError
 
 # Files that mean to be images are listed even if unreadable, so that they are refused and not silently left out.
-_IMAGE_SUFFIXES = {
-    "png",
-    "jpg",
-    "jpeg",
-    "jfif",
-    "tif",
-    "tiff",
-    "bmp",
-    "dcm",
-    "dicom",
-    "ima",
-    "gif",
-    "webp",
-    "jp2",
-    "heic",
-}
-_IMAGE_SUFFIXES |= {"nii", "gz", "nrrd", "mha", "mhd"}
+_IMAGE_SUFFIXES = {"png", "jpg", "jpeg", "jfif", "tif", "tiff", "bmp", "dcm", "dicom", "ima"}
+_IMAGE_SUFFIXES |= {"gif", "webp", "jp2", "heic", "nii", "gz", "nrrd", "mha", "mhd"}
 _NOTES = {"readme", "license", "licence", "dicomdir", "version", "lockfile", "icon\r"}
-_LITTER = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+_SYSTEM_FOLDERS = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 _NEVER_DATA = (".txt", ".md", ".ini", "thumbs.db")
-ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 
 
 class Listing(NamedTuple):
     """What lies under a folder, relative to it and sorted, without notes and the litter of operating systems."""
 
     images: list[str]
+    archives: list[str]
     others: list[str]
     folders: list[str]
 
 
 def list_folder(root: Path) -> Listing:
-    images, others, folders = [], [], []
+    found = Listing([], [], [], [])
     for folder, subfolders, names in os.walk(root, followlinks=True, onerror=_refuse):
         here = Path(folder)
-        subfolders[:] = [name for name in subfolders if not name.startswith(_LITTER) and not _leads_back(here / name)]
+        subfolders[:] = [
+            name for name in subfolders if not name.startswith(_SYSTEM_FOLDERS) and not _is_link_loop(here / name)
+        ]
         prefix = "" if here == root else f"{here.relative_to(root).as_posix()}/"
-        folders += [prefix + name for name in subfolders]
+        found.folders.extend(prefix + name for name in subfolders)
         for name in names:
             if name.startswith(".") or name.lower() in _NOTES:
                 continue
             if _is_image(here, name):
-                images.append(prefix + name)
+                found.images.append(prefix + name)
             elif not name.lower().endswith(_NEVER_DATA):
-                others.append(prefix + name)
-    return Listing(sorted(images), sorted(others), sorted(folders))
+                (found.archives if name.lower().endswith(_ARCHIVES) else found.others).append(prefix + name)
+    return Listing._make(sorted(names) for names in found)
 
 
 def _is_image(folder: Path, name: str) -> bool:
@@ -74,7 +63,7 @@ def _is_image(folder: Path, name: str) -> bool:
         return True
 
 
-def _leads_back(folder: Path) -> bool:
+def _is_link_loop(folder: Path) -> bool:
     return folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
 
 
@@ -107,7 +96,7 @@ def read_folders(root: Path, options: SourceOptions) -> Source | None:
     if table.group.nunique() == 1:  # as in `class/images/`, which names no patient
         table["group"] = ""
     table["label"] = mapped(table.label, options.map)
-    return Source.of_files(table, root, table.image.tolist(), warnings=warnings, problems=problems)
+    return replace(Source.of_files(table, root, table.image.tolist()), warnings=warnings, problems=problems)
 
 
 def _are_splits(root: Path, names: set[str]) -> bool:
@@ -123,11 +112,10 @@ def _not_read(root: Path, listing: Listing) -> list[str]:
     """A warning for each kind of thing that gave no image."""
     parents = {file.rpartition("/")[0] for file in listing.images}
     used = {"", *parents, *(above.as_posix() for parent in parents for above in Path(parent).parents)}
-    archives = [file for file in listing.others if file.lower().endswith(ARCHIVES)]
     kinds = {
         "Images outside any class folder": [file for file in listing.images if "/" not in file],
         "Folders with no images": [f for f in listing.folders if f not in used and f.rpartition("/")[0] in used],
-        "Archives, which need unpacking,": archives,
-        "Files that are not images": [file for file in listing.others if not file.lower().endswith(ARCHIVES)],
+        "Archives, which need unpacking,": listing.archives,
+        "Files that are not images": listing.others,
     }
     return [f"{kind} were not read in {root}: {some(names)}." for kind, names in kinds.items() if names]

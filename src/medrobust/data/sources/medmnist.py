@@ -24,24 +24,24 @@ def known_sets() -> dict[str, dict[str, Any]]:
     return json.loads(files(__package__).joinpath("medmnist.json").read_text())  # type: ignore[no-any-return]
 
 
-def facts_of(path: Path) -> dict[str, Any]:
-    """Of the set that this file is named after. Empty for any other."""
+def metadata_of(path: Path) -> dict[str, Any]:
+    """The classes and positive class of the set that this file is named after. Empty for any other file."""
     return known_sets().get(re.split("[^a-z]", path.stem.lower())[0], {})
 
 
-def fetch(name: str, size: int | None, progress: Progress) -> Path | None:
-    """The file for a name such as `dermamnist` or `dermamnist_64`, downloaded once. None if it is no such name."""
+def fetch(name: str, size: int | None, progress: Progress) -> Path:
+    """The file for a name such as `dermamnist` or `dermamnist_64`, downloaded once."""
     match = _NAME.fullmatch(name.lower())
-    if not match or not (facts := known_sets().get(match[1])):
-        return None
-    side = match[2] or next((side for side in facts["md5"] if int(side) >= (size or 0)), "224")
+    if not match or not (metadata := known_sets().get(match[1])):
+        raise InputError(f"{name} does not exist.")
+    side = match[2] or next((side for side in metadata["md5"] if int(side) >= (size or 0)), "224")
     path = cache_folder() / "medmnist" / f"{match[1]}{'' if side == '28' else f'_{side}'}.npz"
     checked = path.with_suffix(".checked")
     if not path.exists():
-        progress.say(f"Downloading {path.name} (MedMNIST; {facts['licence']})")
-        _download(path, facts["md5"][side], progress)
+        progress.say(f"Downloading {path.name} (MedMNIST; {metadata['licence']})")
+        _download(path, metadata["md5"][side], progress)
     elif not checked.exists() or checked.stat().st_mtime_ns < path.stat().st_ctime_ns:
-        _require_checksum(path, facts["md5"][side], f"{path} is not MedMNIST's file. Delete it, or replace it.")
+        _require_checksum(path, metadata["md5"][side], f"{path} is not MedMNIST's file. Delete it, or replace it.")
     checked.touch()
     return path
 

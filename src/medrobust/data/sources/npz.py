@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from medrobust.data.images.formats import require_few_pixels
 from medrobust.data.options import SourceOptions
 from medrobust.data.sources.base import SPLIT_NAMES, Source, some, stamp_files
-from medrobust.data.sources.medmnist import facts_of
+from medrobust.data.sources.medmnist import metadata_of
 from medrobust.data.tables.labels import mapped
 from medrobust.data.tables.spreadsheet import MOST_ROWS
 from medrobust.errors import InputError
@@ -28,7 +28,7 @@ def read_npz(path: Path, options: SourceOptions) -> Source | None:
     if path.suffix.lower() != ".npz":
         return None
     options.refuse_table_options(path, but="label_column")
-    facts = facts_of(path)
+    metadata = metadata_of(path)
     with _reading(path), zipfile.ZipFile(path) as archive:
         keys = {name.removesuffix(".npy") for name in archive.namelist()}
         prefixes = sorted(key.removesuffix("_images") for key in keys if key.endswith("_images"))
@@ -36,17 +36,15 @@ def read_npz(path: Path, options: SourceOptions) -> Source | None:
         if not splits:
             raise ValueError(f"it has no train_images or test_images, only {', '.join(sorted(keys)) or 'nothing'}")
         shapes = {split: _image_shape(archive, split) for split in splits}
-        classes, positive = facts.get("classes"), facts.get("positive")
+        classes, positive = metadata.get("classes"), metadata.get("positive")
         if "class_names" in keys:
             classes, positive = _text(_array(archive, "class_names")), None
         column = None
-        if (positive_finding := options.label_column) is not None:
-            if positive_finding not in (classes or ()):
-                raise ValueError(
-                    f"--label-column must name one of its findings: {', '.join(classes or ['it has none'])}"
-                )
-            column, positive = list(classes or ()).index(positive_finding), positive_finding
-            classes = [f"no {positive}", positive]
+        if (finding := options.label_column) is not None:
+            if not classes or finding not in classes:
+                findings = ", ".join(classes or ["it has none"])
+                raise ValueError(f"--label-column must name one of its findings: {findings}")
+            column, classes, positive = classes.index(finding), [f"no {finding}", finding], finding
         parts = [_rows(archive, keys, split, shapes[split][0], column) for split in splits]
         rows = pd.concat(parts, ignore_index=True)
         if classes and not rows.label.isin(classes).all():
@@ -63,8 +61,8 @@ def read_npz(path: Path, options: SourceOptions) -> Source | None:
             for split in splits:
                 yield from _stream(archive, f"{split}_images")
 
-    size = max(shapes[splits[0]][1:3])
-    source = Source(rows, originals, stamp_files(path.parent, [path.name]), size, classes, positive)
+    size, stamp = max(shapes[splits[0]][1:3]), stamp_files(path.parent, [path.name])
+    source = Source(rows, originals, stamp, native_size=size, classes=classes, positive=positive)
     source.synthetic, source.has_real_splits = "synthetic" in keys, bool(rows.split.ne("train").any())
     if unread := keys - {"class_names", "synthetic", *(f"{split}_{part}" for split in splits for part in _PARTS)}:
         source.warnings.append(
@@ -85,25 +83,21 @@ def _reading(path: Path) -> Iterator[None]:
 def _rows(archive: zipfile.ZipFile, keys: set[str], split: str, count: int, finding: int | None) -> pd.DataFrame:
     if f"{split}_labels" not in keys:
         raise ValueError(f"it has {split}_images but no {split}_labels")
-    columns: dict[str, object] = {
-        "image": [f"{split}/{row}" for row in range(count)],
-        "group": "",
-        "split": SPLIT_NAMES[split.lower()],
-    }
-    for column, key in (("label", f"{split}_labels"), ("group", f"{split}_groups"), ("image", f"{split}_ids")):
-        if key in keys:
-            values = _array(archive, key)
-            if column == "label" and finding is not None:
-                values = (
-                    values[:, finding] if values.ndim == 2 and values.shape[1] > 1 else values.reshape(-1) == finding
-                )
-            if values.size != count:
-                advice = "; pick one finding with --label-column" * (column == "label" and values.ndim == 2)
-                raise ValueError(f"{key} has shape {values.shape}, not one value for each of {count} images{advice}")
-            if column == "label" and values.dtype.kind in "fi" and not ((values >= 0) & (values % 1 == 0)).all():
-                raise ValueError(f"{key} holds values that are not class numbers")
-            columns[column] = _text(values.astype(int) if column == "label" and values.dtype.kind in "fb" else values)
-    return pd.DataFrame(columns, index=range(count), dtype=str)
+    labels = _array(archive, f"{split}_labels")
+    if finding is not None:
+        labels = labels[:, finding] if labels.ndim == 2 and labels.shape[1] > 1 else labels.reshape(-1) == finding
+    arrays = {"labels": labels, "groups": np.full(count, ""), "ids": np.array([f"{split}/{n}" for n in range(count)])}
+    arrays |= {part: _array(archive, f"{split}_{part}") for part in ("groups", "ids") if f"{split}_{part}" in keys}
+    for part, values in arrays.items():
+        if values.size != count:
+            advice = "; pick one finding with --label-column" if part == "labels" and values.ndim == 2 else ""
+            wanted = f"one value for each of {count} images"
+            raise ValueError(f"{split}_{part} has shape {values.shape}, not {wanted}{advice}")
+    if labels.dtype.kind in "fi" and not ((labels >= 0) & (labels % 1 == 0)).all():
+        raise ValueError(f"{split}_labels holds values that are not class numbers")
+    names = _text(labels.astype(int) if labels.dtype.kind in "fb" else labels)
+    columns = {"image": _text(arrays["ids"]), "group": _text(arrays["groups"]), "split": SPLIT_NAMES[split.lower()]}
+    return pd.DataFrame({**columns, "label": names}, dtype=str)
 
 
 def _text(values: NDArray[Any]) -> list[str]:

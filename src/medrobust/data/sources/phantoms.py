@@ -44,7 +44,7 @@ def _phantom(size: int, diseased: bool, random: np.random.Generator) -> NDArray[
     contrast = random.uniform(0.08, 0.45) if diseased else random.uniform(0, 0.12)
     radius = random.uniform(0.12, 0.18)
     image += contrast * blob(random.choice([-1, 1]) * spread, random.uniform(-0.45, 0.1), radius, radius, 3)
-    grain = random.normal(_GRAIN * diseased, _GRAIN / 4)
+    grain = random.normal(_GRAIN if diseased else 0.0, _GRAIN / 4)
     image += grain * (-1.0) ** np.add.outer(np.arange(size), np.arange(size))
     image += random.normal(0, 0.004, image.shape)
     return np.asarray(np.rint(255 * image.clip(0, 1)), np.uint8)

@@ -1,6 +1,5 @@
 """The thesis's three data sets, from their folders as downloaded."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +9,9 @@ from medrobust.data.options import SourceOptions
 from medrobust.data.sources.base import Source
 from medrobust.data.sources.folders import list_folder
 from medrobust.data.tables import labels
+from medrobust.data.tables.columns import Table
 from medrobust.data.tables.spreadsheet import read_cells
-from medrobust.data.tables.table import filtered, source_of
+from medrobust.data.tables.table import source_of
 from medrobust.errors import InputError, require_choice
 
 _SHORTCUT = (
@@ -20,27 +20,29 @@ _SHORTCUT = (
 )
 
 
-class Selection(NamedTuple):
-    table: Path
+class ThesisTable(NamedTuple):
+    """The rows that one of the data sets takes from its label table."""
+
+    path: Path
     cells: pd.DataFrame
     """The table's own columns, and `image`, `label` and `group`."""
     positive: str
     warning: str = ""
 
 
-def retinopathy(folder: Path, as_in_thesis: bool) -> Selection:
+def retinopathy(folder: Path, as_in_thesis: bool) -> ThesisTable:
     """Kaggle's 2015 competition: levels 0 and 1 against 2 to 4, with the test labels if they are there."""
     train = _table(folder, ["trainLabels.csv", "trainLabels15.csv"])
-    paths = [train, *_tables(folder, ["retinopathy_solution.csv", "testLabels15.csv"])[:1]]
-    parts = [_read(path, "image", "level") for path in paths]
+    test = _tables(folder, ["retinopathy_solution.csv", "testLabels15.csv"])[:1]
+    parts = [_read(path, "image", "level") for path in (train, *test)]
     cells = pd.concat(parts, ignore_index=True).fillna("").rename(lambda row: row + 2)
     names = dict.fromkeys("01", "normal") | dict.fromkeys("234", "retinopathy")
     cells = cells.assign(label=labels.tidy(cells.level).map(names).fillna(""), group=cells.image.str.partition("_")[0])
     warning = f"{folder} has no retinopathy_solution.csv, so only the competition's training images are used."
-    return Selection(train, cells, "retinopathy", warning * (len(paths) == 1))
+    return ThesisTable(train, cells, "retinopathy", "" if test else warning)
 
 
-def isic2019(folder: Path, as_in_thesis: bool) -> Selection:
+def isic2019(folder: Path, as_in_thesis: bool) -> ThesisTable:
     """Every melanoma against as many nevi."""
     path = _table(folder, ["ISIC_2019_Training_GroundTruth.csv"])
     truth = _read(path, "image", "MEL", "NV")
@@ -49,10 +51,10 @@ def isic2019(folder: Path, as_in_thesis: bool) -> Selection:
     nevi = nevi[: len(melanomas)] if as_in_thesis else nevi.sample(min(len(nevi), len(melanomas)), random_state=0)
     cells = pd.concat([melanomas.assign(label="melanoma"), nevi.assign(label="nevus")]).sort_index()
     cells = cells[["image", "label"]].join(about.drop_duplicates("image").set_index("image"), on="image").fillna("")
-    return Selection(path, cells.assign(group=cells.lesion_id), "melanoma", _SHORTCUT * as_in_thesis)
+    return ThesisTable(path, cells.assign(group=cells.lesion_id), "melanoma", _SHORTCUT if as_in_thesis else "")
 
 
-def chexpert(folder: Path, as_in_thesis: bool) -> Selection:
+def chexpert(folder: Path, as_in_thesis: bool) -> ThesisTable:
     """First views with pneumothorax, against those with no finding."""
     path = _table(folder, ["train.csv"])
     cells = _read(path, "Path", "Pneumothorax", "No Finding")
@@ -62,14 +64,10 @@ def chexpert(folder: Path, as_in_thesis: bool) -> Selection:
     group = cells.Path.str.extract(r"(patient\d+)", expand=False).fillna("")
     # From the patient's folder on: copies differ in what comes before it.
     image = cells.Path.str.replace(r"^.*?(?=patient\d)", "", regex=True)
-    return Selection(path, cells.assign(image=image, label=label, group=group), "pneumothorax")
+    return ThesisTable(path, cells.assign(image=image, label=label, group=group), "pneumothorax")
 
 
-DATASETS: dict[str, Callable[[Path, bool], Selection]] = {
-    "retinopathy": retinopathy,
-    "isic2019": isic2019,
-    "chexpert": chexpert,
-}
+DATASETS = {"retinopathy": retinopathy, "isic2019": isic2019, "chexpert": chexpert}
 
 
 def read_thesis_set(folder: Path, options: SourceOptions) -> Source | None:
@@ -80,25 +78,21 @@ def read_thesis_set(folder: Path, options: SourceOptions) -> Source | None:
         raise InputError(f"--dataset {options.dataset} has no split column. Leave out --split-column and --split-map.")
     folder = folder if folder.is_dir() else folder.parent
     path, cells, positive, warning = DATASETS[options.dataset](folder, options.as_in_thesis)
-    cells, images = filtered(path, cells, options.where), Path(options.images or folder)
+    table, images = Table(path, cells).where(options.where), Path(options.images or folder)
     # Kaggle's `sample` folder repeats ten training images.
     files = [file for file in list_folder(images).images if "sample" not in file.split("/")[:-1]]
-    source = source_of(path, cells[["image", "label", "group"]].assign(split=""), cells, images, options, {}, files)
+    rows = table.cells[["image", "label", "group"]].assign(split="", group=labels.known(table.cells.group))
+    source = source_of(table, rows, images, files, options, problems={})
     source.positive = None if options.map else positive
     source.notes.append(f"The labels come from {path}.")
-    source.warnings += [warning] * bool(warning)
+    source.warnings += [warning] if warning else []
     return source
 
 
 def _tables(folder: Path, names: list[str]) -> list[Path]:
     """Unpacking often leaves a file a folder or two down."""
-    return [
-        path
-        for depth in range(3)
-        for name in names
-        for path in sorted(folder.glob("*/" * depth + name))
-        if path.is_file()
-    ]
+    patterns = ["*/" * depth + name for depth in range(3) for name in names]
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
 
 
 def _table(folder: Path, names: list[str]) -> Path:

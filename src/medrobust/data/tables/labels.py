@@ -2,16 +2,19 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import pandas as pd
 
 from medrobust.data.options import SourceOptions
 from medrobust.errors import InputError
 
-NOT_KNOWN = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-"}
-_UNCERTAIN = NOT_KNOWN | {"-1", "uncertain"}
+_NOT_KNOWN = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-"}
+_UNCERTAIN = _NOT_KNOWN | {"-1", "uncertain"}
 _ON, _OFF = {"1", "true", "x", "yes"}, {"0", "false", "no", ""}
+
+ByLine = dict[Hashable, str]
+"""A file name or a problem for some lines of a table, by line number."""
 
 
 def whole_number(text: str) -> str:
@@ -48,26 +51,29 @@ def mapped(labels: "pd.Series[str]", rules: Sequence[str]) -> "pd.Series[str]":
     return labels.map({label: classes.get(label.casefold(), label) for label in labels.unique()}).astype(str)
 
 
-def settled(labels: "pd.Series[str]", options: SourceOptions) -> tuple["pd.Series[str]", dict[int, str], int]:
-    """A table's classes by line, the problems of the lines left out, and how many the policy dropped."""
+def resolve(labels: "pd.Series[str]", options: SourceOptions) -> tuple["pd.Series[str]", ByLine, int]:
+    """Apply --map and --uncertain.
+
+    Returns each line's class, the problem of each line that has none, and how many lines `--uncertain drop` dropped.
+    """
     labels = mapped(tidy(labels), options.map)
-    unsure = labels.str.lower().isin(_UNCERTAIN)
+    uncertain = labels.str.lower().isin(_UNCERTAIN)
     problems = {}
     if options.uncertain is None:
         advice = "is blank or uncertain; say what to do with --uncertain drop, or --uncertain CLASS"
-        problems = {line: f"the label {label!r} {advice}" for line, label in by_line(labels[unsure])}
+        problems = {line: f"the label {label!r} {advice}" for line, label in labels[uncertain].items()}
     elif options.uncertain != "drop":
-        if options.uncertain not in set(labels[~unsure]) and labels[~unsure].nunique() > 1:
-            classes = ", ".join(sorted(set(labels[~unsure])))
+        if options.uncertain not in set(labels[~uncertain]) and labels[~uncertain].nunique() > 1:
+            classes = ", ".join(sorted(set(labels[~uncertain])))
             raise InputError(f"--uncertain must be drop or one of the classes ({classes}), not {options.uncertain!r}.")
-        labels, unsure = labels.mask(unsure, options.uncertain), unsure & False
-    labels = labels[~unsure]
+        labels, uncertain = labels.mask(uncertain, options.uncertain), uncertain & False
+    labels = labels[~uncertain]
     # Labels that differ only in case are one class, spelled as most of the rows spell it.
     spellings = {label.casefold(): label for label in reversed(labels.value_counts().index.tolist())}
-    return labels.str.casefold().map(spellings).astype(str), problems, int(unsure.sum()) - len(problems)
+    return labels.str.casefold().map(spellings).astype(str), problems, int(uncertain.sum()) - len(problems)
 
 
-def from_one_hot(columns: pd.DataFrame) -> tuple["pd.Series[str]", dict[int, str]]:
+def from_one_hot(columns: pd.DataFrame) -> tuple["pd.Series[str]", ByLine]:
     """The name of the column that is on, or blank. Lines with several, or with some other value, are problems."""
     values = columns.apply(lambda column: tidy(column).str.lower())
     is_on = values.isin(_ON)
@@ -82,5 +88,6 @@ def is_flag(column: "pd.Series[str]") -> bool:
     return bool(values.isin(_ON | _OFF).mean() > 0.8 and values.isin(_ON | _OFF - {""}).any())
 
 
-def by_line(column: "pd.Series[str]") -> list[tuple[int, str]]:
-    return list(zip(column.index, column, strict=True))
+def known(column: "pd.Series[str]") -> "pd.Series[str]":
+    """With N/A and the like made blank."""
+    return column.mask(column.str.lower().isin(_NOT_KNOWN), "")

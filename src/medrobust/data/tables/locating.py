@@ -3,20 +3,18 @@
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
-from medrobust.errors import InputError
+from medrobust.data.tables.labels import ByLine
 
 
-def locate(names: Mapping[int, str], folder: Path, files: Sequence[str]) -> tuple[dict[int, str], dict[int, str]]:
+def locate(names: ByLine, folder: Path, files: Sequence[str]) -> tuple[ByLine, ByLine]:
     """Each line's file, or its problem. `files` are relative to `folder`.
 
     A name may lack the extension and leading folders. Failing that, it may have leading folders that this copy of the
     data lacks, another case, or have lost leading zeros in a spreadsheet, as long as no other row claims that file.
     """
-    if not folder.is_dir():
-        raise InputError(f"The image folder {folder} does not exist.")
     wanted = {line: _composed(name).replace("\\", "/").removeprefix("./") for line, name in names.items()}
     whole = {_composed(file): file for file in files}
     found = {line: [whole[name]] for line, name in wanted.items() if name in whole}
@@ -25,31 +23,30 @@ def locate(names: Mapping[int, str], folder: Path, files: Sequence[str]) -> tupl
         for line in wanted.keys() - found.keys():
             is_file = os.path.isfile(os.path.join(folder, wanted[line]))  # noqa: PTH113, PTH118 (never raises)
             found[line] = [wanted[line]] if is_file else by_ending.get(wanted[line], [])
-    if missing := [line for line in wanted if not found[line]]:
+    if missing := {line: name for line, name in wanted.items() if not found[line]}:
         claimed = {file for matches in found.values() for file in matches}
-        loose = defaultdict(set)
-        for name, file in whole.items():
-            for key in (name, name.rpartition(".")[0]) if file not in claimed else ():
-                loose[_loosely(key)].add(file)
-                loose[_loosely(key.rpartition("/")[2]) + "/"].add(file)  # for a bare name, in any folder
-        takers = defaultdict(set)
-        for line in missing:
-            parts = wanted[line].split("/")
-            keys = [_loosely("/".join(parts[n:])) for n in range(len(parts))] + [_loosely(parts[0]) + "/"] * (
-                len(parts) == 1
-            )
-            found[line] = sorted(next((loose[key] for key in keys if key in loose), ()))
-            for file in found[line]:
-                takers[file].add(wanted[line])
-        found |= {line: [] for line in missing if len(found[line]) == 1 and len(takers[found[line][0]]) > 1}
-    problems = {
-        line: f"{names[line]!r} could be {' or '.join(matches[:3])}"
-        if matches
-        else f"no image {names[line]!r} under {folder} (--images names another folder)"
-        for line, matches in found.items()
-        if len(matches) != 1
-    }
+        found |= _loose_matches(missing, {name: file for name, file in whole.items() if file not in claimed})
+    problems = {line: f"{names[line]!r} could be {' or '.join(m[:3])}" for line, m in found.items() if len(m) > 1}
+    for line in (line for line, matches in found.items() if not matches):
+        problems[line] = f"no image {names[line]!r} under {folder} (--images names another folder)"
     return {line: found[line][0] for line in wanted if line not in problems}, problems
+
+
+def _loose_matches(names: ByLine, files: Mapping[str, str]) -> dict[Hashable, list[str]]:
+    """Each line's files, ignoring case, leading zeros and leading folders. A file that fits two names is no match."""
+    by_key, claimants, found = defaultdict(set), defaultdict(set), {}
+    for name, file in files.items():
+        for key in (name, name.rpartition(".")[0]):
+            by_key[_loosely(key)].add(file)
+            by_key[_loosely(key.rpartition("/")[2]) + "/"].add(file)  # for a bare name, in any folder
+    for line, name in names.items():
+        parts = name.split("/")
+        keys = [_loosely("/".join(parts[n:])) for n in range(len(parts))]
+        keys += [] if "/" in name else [_loosely(name) + "/"]
+        found[line] = sorted(next((by_key[key] for key in keys if key in by_key), ()))
+        for file in found[line]:
+            claimants[file].add(name)
+    return {line: [] if len(fits) == 1 and len(claimants[fits[0]]) > 1 else fits for line, fits in found.items()}
 
 
 def _by_ending(files: Mapping[str, str], depths: set[int]) -> dict[str, list[str]]:

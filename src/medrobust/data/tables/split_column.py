@@ -34,19 +34,18 @@ def split_column(
     near = [column for column in free if not is_split_column(column) and _holds_splits(column)]
     if sure:
         first = splits_in(sure[0])
-        if rivals := [column for column in [*sure[1:], *near] if (splits_in(column).ne(first) & column.ne("")).any()]:
-            raise table.disagreement("split", [sure[0], *rivals])
+        if others := [column for column in [*sure[1:], *near] if (splits_in(column).ne(first) & column.ne("")).any()]:
+            raise table.disagreement("split", [sure[0], *others])
         return sure[0]
     near = near or [column for column in free if _NAME.fullmatch(plain(str(column.name))) and _has_few_values(column)]
     if near:
-        line, value = labels.by_line(near[0][splits_in(near[0]) == ""])[0]
-        raise ColumnError(
-            f"{table.path} may declare a split in {' or '.join(map(described, near))}, but line {line} has {value!r}, "
+        line, value = next(iter(near[0][splits_in(near[0]) == ""].items()))
+        question = (
+            f"{table.path} may declare a split in {described(near, ' or ')}, but line {line} has {value!r}, "
             "which is not train, val or test. If it is the split, correct such cells, or give --split-column "
-            f"{near[0].name!r} with --split-map VALUE=test or --skip-bad. If not, give --split-column none.",
-            "split_column",
-            NONE,
+            f"{near[0].name!r} with --split-map VALUE=test or --skip-bad. If not, give --split-column none."
         )
+        raise ColumnError(question, "split_column", first_match=NONE)
     return None
 
 

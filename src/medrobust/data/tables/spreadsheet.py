@@ -6,7 +6,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import pandas as pd
@@ -33,15 +33,12 @@ def plain(name: str) -> str:
 def read_cells(path: Path, is_header: IsHeader, sheet: str | None = None) -> pd.DataFrame:
     """Indexed by line number. Titles above the header, and empty lines, are passed over."""
     content = read_bytes(path, MOST_BYTES)
-    lines = (
-        _sheet_lines(path, content, is_header, sheet)
-        if zipfile.is_zipfile(path)
-        else _text_lines(path, content, is_header)
-    )
+    is_workbook = zipfile.is_zipfile(path)
+    lines = _sheet_lines(path, content, is_header, sheet) if is_workbook else _text_lines(path, content, is_header)
     top = list(islice(lines, _LINES_BEFORE_HEADER))
     start = next((number for number, (_, row) in enumerate(top) if is_header(row)), 0)
     names, rows = top[start][1] if top else [], {}
-    for line, row in (pair for part in (top[start + 1 :], lines) for pair in part):
+    for line, row in chain(top[start + 1 :], lines):
         if any(row[len(names) :]):
             raise InputError(f"{path}, line {line}: {len(row)} cells, but the header names {len(names)} columns.")
         rows[line] = (row + [""] * len(names))[: len(names)]
@@ -69,9 +66,8 @@ def _text_lines(path: Path, content: bytes, is_header: IsHeader) -> Lines:
     header = next((line for line in first if is_header(re.split(f"[{_DELIMITERS}]", line))), first[0])
     delimiter = max(_DELIMITERS, key=header.count)
     _require_small(path, max(text.count("\n"), text.count("\r")) - 2 * _LINES_BEFORE_HEADER, text.count(delimiter))
-    reader = csv.reader(
-        io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True
-    )
+    stream = io.StringIO(text, newline=None)
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
     try:
         yield from _filled((reader.line_num, row) for row in reader)
     except csv.Error as error:

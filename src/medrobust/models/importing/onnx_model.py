@@ -1,6 +1,7 @@
 """An ONNX file as an nn.Module, checked against onnxruntime as it loads."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,33 +27,37 @@ class OnnxModel(nn.Module):
         self._path = path
         read_bytes(path)  # for the message, if it cannot be read
         try:
-            description = onnx.load(path)
+            proto = onnx.load(path)
             options = onnxruntime.SessionOptions()
             options.log_severity_level, options.intra_op_num_threads = 4, 1
-            self._runtime = _Shared(
-                onnxruntime.InferenceSession(description.SerializeToString(), options, ["CPUExecutionProvider"])
-            )
+            session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
         except Exception as error:  # protobuf, onnx and onnxruntime each have their own errors
             raise InputError(f"{path} is not a valid ONNX model: {_brief(error)}") from error
 
-        inputs, outputs = self._runtime.session.get_inputs(), self._runtime.session.get_outputs()
+        inputs, outputs = session.get_inputs(), session.get_outputs()
         if len(inputs) != 1 or len(outputs) != 1 or inputs[0].type not in _TYPES:
             raise InputError(f"{path} must have one input, of float32 or float64, and one output.")
         first, *rest = inputs[0].shape or [1]
         if not all(isinstance(side, int) and side > 0 for side in rest):
             raise InputError(f"{path} must have a fixed input size apart from the batch, not {inputs[0].shape}.")
         self.numpy_type, self.dtype = _TYPES[inputs[0].type]
-        self._name, self._shape = inputs[0].name, (first if isinstance(first, int) and first > 0 else 1, *rest)
-        self.input_shape = self._shape[1:] if rest and self._shape[0] == 1 else self._shape
+        # A session cannot be copied, and `deepcopy` shares a function.
+        self._runtime: Callable[[Any], Any] = lambda image: session.run(None, {inputs[0].name: image})[0]
+        self._shape = (first if isinstance(first, int) and first > 0 else 1, *rest)
+        self.input_shape = shape = self._shape[1:] if rest and self._shape[0] == 1 else self._shape
+        self._is_channels_last = len(shape) == 3 and shape[2] in (1, 3) and shape[0] == shape[1] > 3
 
         probes = torch.rand(3, *self.input_shape, generator=torch.Generator().manual_seed(0), dtype=self.dtype)
         try:
             expected = torch.from_numpy(np.stack([self.reference(probe.numpy()) for probe in probes]))
             with warnings.catch_warnings(action="ignore"):
-                self.network = _convert(description)
-            self.outputs, self._takes_batches = expected.shape[1], True
+                self.network = _convert(proto)
+            self.outputs, self._takes_batches = expected.shape[1], self.input_shape != self._shape
             # Many files fix the batch at one, in their shapes or in a Reshape. Those run image by image.
-            self._takes_batches = self.input_shape != self._shape and self._agrees(probes, expected)
+            try:
+                self._takes_batches = self._takes_batches and _close(self(probes), expected)
+            except RuntimeError:
+                self._takes_batches = False
             agrees = self._takes_batches or _close(self(probes), expected)
         except Exception as error:
             raise InputError(f"{path} cannot be converted to PyTorch: {_brief(error)}") from error
@@ -67,19 +72,12 @@ class OnnxModel(nn.Module):
     def size(self) -> int:
         return self._image_shape()[1]
 
-    @property
-    def _is_channels_last(self) -> bool:
-        shape = self.input_shape
-        return len(shape) == 3 and shape[2] in (1, 3) and shape[0] == shape[1] > 3
-
     def _image_shape(self) -> tuple[int, ...]:
-        shape = self.input_shape
-        if self._is_channels_last:
-            shape = (shape[2], *shape[:2])
+        """Channels first."""
+        shape = (self.input_shape[2], *self.input_shape[:2]) if self._is_channels_last else self.input_shape
         if len(shape) != 3 or shape[0] not in (1, 3) or shape[1] != shape[2]:
-            raise InputError(
-                f"{self._path} must take square images as (N, 1 or 3, H, W) or channels last, not {self._shape}."
-            )
+            wanted = "square images as (N, 1 or 3, H, W) or channels last"
+            raise InputError(f"{self._path} must take {wanted}, not {self._shape}.")
         return shape
 
     def forward(self, x: Tensor) -> Tensor:
@@ -93,24 +91,7 @@ class OnnxModel(nn.Module):
 
     def reference(self, image: NDArray[Any]) -> NDArray[Any]:
         """onnxruntime's flat output for one input."""
-        feed = {self._name: image.astype(self.numpy_type).reshape(self._shape)}
-        return np.asarray(self._runtime.session.run(None, feed)[0]).reshape(-1)
-
-    def _agrees(self, probes: Tensor, expected: Tensor) -> bool:
-        try:
-            return _close(self(probes), expected)
-        except RuntimeError:
-            return False
-
-
-class _Shared:
-    """A session cannot be copied, and need not be."""
-
-    def __init__(self, session: Any) -> None:
-        self.session = session
-
-    def __deepcopy__(self, memo: object) -> "_Shared":
-        return self
+        return np.asarray(self._runtime(image.astype(self.numpy_type).reshape(self._shape))).reshape(-1)
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:
@@ -122,19 +103,19 @@ def _brief(error: Exception) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
-def _convert(description: Any) -> nn.Module:
-    """onnx2pytorch, with two of its habits undone."""
+def _convert(proto: Any) -> nn.Module:
+    """Convert with onnx2pytorch, working round two of its faults."""
     import onnx
     from onnx2pytorch import ConvertModel
 
     # It takes a stored matrix for the right-hand factor, whichever side it is on.
-    graph = description.graph
+    graph = proto.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     for number, node in reversed(list(enumerate(graph.node))):
         if node.op_type == "MatMul" and node.input[0] in stored:
             matrix, node.input[0] = stored[node.input[0]], f"{node.output[0]}.left"
             graph.node.insert(number, onnx.helper.make_node("Constant", [], [node.input[0]], value=matrix))
-    network: nn.Module = ConvertModel(description)
+    network: nn.Module = ConvertModel(proto)
 
     # Its max pooling works out indices that nothing reads.
     for name, layer in list(network.named_children()):

@@ -1,22 +1,14 @@
 """Weights that someone else saved, put into a network that they name."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from medrobust.errors import InputError
-from medrobust.models.architectures import (
-    AUXILIARY_HEADS,
-    TIMM,
-    TORCHVISION,
-    TRANSFORM_INPUT,
-    WITH_TRANSFORM_INPUT,
-    Shape,
-    build,
-)
+from medrobust.models import architectures
+from medrobust.models.architectures import TIMM, TORCHVISION, TRANSFORM_INPUT, Shape, build
 from medrobust.models.importing.checkpoints import Checkpoint, Weights
 from medrobust.models.storage.file import weights_digest
 
@@ -45,11 +37,6 @@ class Loaded(nn.Module):
         return self.network(x)  # type: ignore[no-any-return]
 
 
-class _Fit(NamedTuple):
-    weights: str
-    model: Loaded
-
-
 def load_weights(
     path: Path, arch: str, size: int, weights: str | None = None, transform_input: bool | None = None
 ) -> Loaded:
@@ -57,31 +44,30 @@ def load_weights(
     checkpoint = Checkpoint(path)
     kernels = [tensor for name, tensor in checkpoint.tensors.items() if tensor.dim() == 4 and name.endswith("weight")]
     channels = 3 if any(kernel.shape[1] == 3 for kernel in kernels) else 1
-    fits: list[_Fit] = []
+    loaded: dict[str, list[Loaded]] = {}  # each set of weights, in every network that it fits
     problems: dict[str, list[str]] = {}
     with torch.random.fork_rng([]):
-        for name in _networks(path, arch, channels, transform_input):
-            fits += _fits(checkpoint, name, Shape(channels, size, 2), problems)
-            if fits and arch.startswith(_SAME_IN_BOTH):
+        for network in _networks(path, arch, channels, transform_input):
+            for name, outcome in _load_each_set(checkpoint, network, Shape(channels, size, 2)):
+                if isinstance(outcome, str):
+                    problems.setdefault(name, []).append(outcome)
+                else:
+                    loaded.setdefault(name, []).append(outcome)
+            if loaded and arch.startswith(_SAME_IN_BOTH):
                 break
     # A set that fails in one library's network may have loaded in the other's.
-    loaded = list(dict.fromkeys(fit.weights for fit in fits))
-    if not fits or (weights in problems and weights not in loaded):
+    if not loaded or (weights in problems and weights not in loaded):
         causes = problems.get(weights or "") or [cause for each in problems.values() for cause in each]
         raise InputError(f"{path} does not hold the weights of a {arch}. {min(causes, key=len)}")
     if weights is None:
-        _require_one_set(path, checkpoint, fits)
+        weights = _only_set(path, checkpoint, loaded)
     elif weights not in loaded:
         raise InputError(f"{path} has no weights named {weights!r}. Give --weights {' or '.join(loaded)}.")
-    models = [fit.model for fit in fits if fit.weights == (weights or loaded[0])]
-    if len(models) > 1:
-        raise AmbiguousError(
-            f"{path} fits both timm's and torchvision's {arch}, which may compute different things. "
-            f"Say which it was trained in, with --arch {TIMM}{arch} or --arch {TORCHVISION}{arch}.",
-            "arch",
-            [TIMM + arch, TORCHVISION + arch],
-        )
-    return models[0]
+    if len(loaded[weights]) > 1:
+        question = f"{path} fits both timm's and torchvision's {arch}, which may compute different things."
+        advice = f"Say which it was trained in, with --arch {TIMM}{arch} or --arch {TORCHVISION}{arch}."
+        raise AmbiguousError(f"{question} {advice}", option="arch", answers=[TIMM + arch, TORCHVISION + arch])
+    return loaded[weights][0]
 
 
 def _networks(path: Path, arch: str, channels: int, transform_input: bool | None) -> list[str]:
@@ -91,15 +77,14 @@ def _networks(path: Path, arch: str, channels: int, transform_input: bool | None
 
     name = arch.removeprefix(TORCHVISION)
     in_torchvision = name in models.list_models(models) and channels == 3
-    if in_torchvision and name in WITH_TRANSFORM_INPUT:
+    if in_torchvision and name in architectures.WITH_TRANSFORM_INPUT:
         if transform_input is None:
-            raise AmbiguousError(
+            question = (
                 f"{path} does not say whether its {name} was made with transform_input, which rescales the input. "
                 "Give --transform-input if it started from torchvision's ImageNet weights, which turn that on, and "
-                "otherwise --no-transform-input.",
-                "transform_input",
-                [False, True],
+                "otherwise --no-transform-input."
             )
+            raise AmbiguousError(question, option="transform_input", answers=[False, True])
         return [TORCHVISION + name + (TRANSFORM_INPUT if transform_input else "")]
     if transform_input is not None:
         raise InputError(f"{arch} has no transform_input, so leave that option out for {path}.")
@@ -108,41 +93,36 @@ def _networks(path: Path, arch: str, channels: int, transform_input: bool | None
     return [arch, TORCHVISION + arch] if is_model(arch) else [TORCHVISION + arch]
 
 
-def _fits(checkpoint: Checkpoint, arch: str, shape: Shape, problems: dict[str, list[str]]) -> list[_Fit]:
-    """Each set of weights that loads into this network. Why any other does not is added to `problems`."""
+def _load_each_set(checkpoint: Checkpoint, arch: str, shape: Shape) -> Iterator[tuple[str, Loaded | str]]:
+    """Each set of weights by name, loaded into this network, or else why it does not load."""
 
     def make(classes: int) -> nn.Module:
         return build(arch, shape._replace(classes=classes), pretrained=False).network
 
     # The classifier is the layer whose shape follows the number of classes.
     few, more = make(2).state_dict(), make(3).state_dict()
-    fits = []
     for name, weights in checkpoint.sets_for(few).items():
         head = next((key for key in few if few[key].shape != more[key].shape and key in weights), None)
         model = Loaded(make(len(weights[head]) if head else 2), arch, shape.size, shape.channels)
-        model.auxiliary = {key: t for key, t in weights.items() if key.startswith(AUXILIARY_HEADS) and key not in few}
+        extra = (key for key in weights if key.startswith(architectures.AUXILIARY_HEADS) and key not in few)
+        model.auxiliary = {key: weights[key] for key in extra}
         try:
             model.network.load_state_dict({key: t for key, t in weights.items() if key not in model.auxiliary})
-            fits.append(_Fit(name, model.eval()))
+            yield name, model.eval()
         except RuntimeError as error:
-            problems.setdefault(name, []).append(" ".join(str(error).split()[6:])[:300])
-    return fits
+            yield name, " ".join(str(error).split()[6:])[:300]  # without "Error(s) in loading state_dict for X:"
 
 
-def _require_one_set(path: Path, checkpoint: Checkpoint, fits: list[_Fit]) -> None:
-    names = list(dict.fromkeys(fit.weights for fit in fits))
-    if len(names) > 1 and len({weights_digest(fit.model.state_dict()) for fit in fits}) > 1:
-        raise AmbiguousError(
-            f"{path} holds several sets of weights that differ, such as raw and averaged (EMA) ones. "
-            f"Choose those that are deployed, with --weights {' or --weights '.join(names)}.",
-            "weights",
-            names,
-        )
-    if len(names) == 1 and (averaged := checkpoint.averaged_beside(names[0])):
-        raise AmbiguousError(
-            f"{path} also seems to hold averaged (EMA) weights, under {averaged}, which do not load as a whole "
-            "network. If those are deployed, copy them into the model and save its state dict. "
-            f"If not, give --weights {names[0]}.",
-            "weights",
-            names,
-        )
+def _only_set(path: Path, checkpoint: Checkpoint, loaded: dict[str, list[Loaded]]) -> str:
+    """The name of the one set of weights, or of the first of several equal ones."""
+    names = list(loaded)
+    if len(names) > 1 and len({weights_digest(model.state_dict()) for each in loaded.values() for model in each}) > 1:
+        question = f"{path} holds several sets of weights that differ, such as raw and averaged (EMA) ones."
+        advice = f"Choose those that are deployed, with --weights {' or --weights '.join(names)}."
+    elif len(names) == 1 and (averaged := checkpoint.averaged_beside(names[0])):
+        question = f"{path} also seems to hold averaged (EMA) weights, under {averaged}, which are no whole network."
+        advice = "If those are deployed, copy them into the model and save its state dict. "
+        advice += f"If not, give --weights {names[0]}."
+    else:
+        return names[0]
+    raise AmbiguousError(f"{question} {advice}", option="weights", answers=names)

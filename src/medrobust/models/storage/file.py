@@ -37,13 +37,11 @@ def weights_digest(weights: Mapping[str, object]) -> str:
 
 def write_model_file(path: Path, model: ModelFile) -> None:
     tensors = model.weights | {_ATTACHMENT + name: tensor for name, tensor in model.attachments.items()}
-    tensors = {
-        name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
-    }
+    copies = {key: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for key, t in tensors.items()}
     metadata = {"medrobust": json.dumps({"format_version": FORMAT_VERSION, **model.settings})}
     if model.record is not None:
         write_record(path, model.record, weights_digest(model.weights))
-    write_bytes(path, save(tensors, metadata))
+    write_bytes(path, save(copies, metadata))
 
 
 def is_model_file(path: Path) -> bool:

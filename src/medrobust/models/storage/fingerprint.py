@@ -7,11 +7,11 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache, cached_property
 from importlib import metadata
 from logging import Logger
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -23,22 +23,26 @@ from medrobust.models.storage.file import weights_digest
 from medrobust.version import __version__
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
-_COMPILED = (
-    types.BuiltinFunctionType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.ClassMethodDescriptorType,
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-)
+_COMPILED = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_DESCRIPTORS = (types.ClassMethodDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType)
+# What counts of each kind of wrapper.
+_WRAPPED: dict[type | tuple[type, ...], tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    (staticmethod, classmethod): ("__func__",),
+    property: ("fget", "fset"),
+    cached_property: ("func",),
+}
 # The rest of the standard library can reach the clock, files or the environment.
 _PURE_MODULES = {
     *("abc", "argparse", "bisect", "builtins", "cmath", "collections", "contextlib", "copy", "copyreg", "dataclasses"),
     *("enum", "fractions", "functools", "itertools", "math", "numbers", "operator", "reprlib", "statistics", "types"),
     *("typing", "warnings"),
 }
+_STATE_DICT_HOOKS = ("_state_dict_", "_load_state_dict_")
 _IMPURE_BUILTINS = {"__import__", "eval", "exec", "globals", "id", "input", "open"}
 _FILE_READER = re.compile(r"(load|open|read)(_.*)?|from_?file|loadtxt|genfromtxt|imread|memmap")
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_distributions = cache(metadata.packages_distributions)
 
 
 class UnknownModelError(Exception):
@@ -51,20 +55,20 @@ def fingerprint(model: nn.Module) -> str:
     Installed libraries count by their version. Any other code counts by its bytecode, defaults and closures, and by
     the globals that it reads. Raises UnknownModelError where that does not establish the function.
     """
-    walk = _Walk(model)
+    hasher = _Hasher(model)
     hooks_of_all_modules = [value for name, value in vars(nn.modules.module).items() if name.endswith("_hooks")]
     try:
-        walk.add(sys.version, nn.functional, [list(hooks.values()) for hooks in hooks_of_all_modules], model)
+        hasher.add(sys.version, nn.functional, [list(hooks.values()) for hooks in hooks_of_all_modules], model)
     except UnknownModelError:
         raise
     except Exception as error:  # someone else's objects can fail in any way when they are looked into
         raise UnknownModelError(f"it cannot be inspected: {error}") from error
-    return walk.hasher.hexdigest()
+    return hasher.sha256.hexdigest()
 
 
-class _Walk:
+class _Hasher:
     def __init__(self, model: nn.Module) -> None:
-        self.hasher = hashlib.sha256()
+        self.sha256 = hashlib.sha256()
         self._evaluated = {id(module) for module in model.modules()}
         self._seen: dict[object, tuple[int, object]] = {}  # it holds each object, so that no id is used twice
 
@@ -81,7 +85,7 @@ class _Walk:
                 self._object(value)
 
     def _write(self, kind: str, content: object) -> None:
-        self.hasher.update(ascii((kind, content)).encode())
+        self.sha256.update(ascii((kind, content)).encode())
 
     def _is_new(self, value: object, aspect: object = None) -> bool:
         if (key := (id(value), aspect)) in self._seen:
@@ -111,27 +115,21 @@ class _Walk:
         elif isinstance(value, types.CodeType):
             self.add(value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_freevars)
             self.add(value.co_argcount, value.co_kwonlyargcount, value.co_flags, value.co_exceptiontable)
-        elif isinstance(value, types.MethodType):
-            self.add(value.__func__, value.__self__)
-        elif isinstance(value, staticmethod | classmethod):
-            self.add(value.__func__)
-        elif isinstance(value, property):
-            self.add(value.fget, value.fset)
-        elif isinstance(value, cached_property):
-            self.add(value.func)
+        elif wrapped := [name for kind, names in _WRAPPED.items() if isinstance(value, kind) for name in names]:
+            self.add(*(getattr(value, name) for name in wrapped))
         elif isinstance(value, weakref.ref):
             self.add(value())
         elif isinstance(value, PurePath):
             self.add(str(value))
         elif type(value).__module__.startswith("onnx.") and hasattr(value, "SerializeToString"):
-            self.hasher.update(value.SerializeToString(deterministic=True))
-        elif isinstance(value, _COMPILED):
+            self.sha256.update(value.SerializeToString(deterministic=True))
+        elif isinstance(value, _COMPILED + _DESCRIPTORS):
             self._compiled(value)
         elif not isinstance(value, Logger):
             self._instance(value)
 
     def _module(self, module: nn.Module) -> None:
-        attributes = {name: value for name, value in vars(module).items() if "state_dict_" not in name}
+        attributes = {name: value for name, value in vars(module).items() if not name.startswith(_STATE_DICT_HOOKS)}
         if id(module) in self._evaluated:
             del attributes["training"]
         if isinstance(module, OnnxModel):
@@ -139,10 +137,9 @@ class _Walk:
             del attributes["_path"], attributes["_runtime"]
         self._class(type(module), with_constructor=False)  # all that the constructor did is in the attributes
         for name, value in sorted(attributes.items()):
-            if name.startswith(("_forward_", "_backward_")) and isinstance(value, dict):
-                self.add(name, tuple(value.values()))  # hooks are keyed by a count of all that the process has made
-            else:
-                self.add(name, value)
+            # Hooks are keyed by a count of all that the process has made, so only their values count.
+            are_hooks = name.startswith(("_forward_", "_backward_")) and isinstance(value, dict)
+            self.add(name, tuple(value.values()) if are_hooks else value)
         self._write("end", None)
 
     def _instance(self, value: Any) -> None:
@@ -160,18 +157,12 @@ class _Walk:
         if not self._is_new(kind, with_constructor):
             return
         for base in kind.__mro__:
-            self._write("class", (base.__qualname__, library := _library(base.__module__)))
-            if library:
-                self.add(base.__module__)
+            library = _library(base.__module__)
+            self._write("class", (base.__qualname__, library, library and base.__module__))
             for name, member in sorted(vars(base).items()):
-                if name == "__init__" and not with_constructor:
-                    continue
-                if library:
-                    counts = _is_patch(member)
-                else:
-                    is_bookkeeping = name.startswith("__") and name.endswith("__") and not callable(member)
-                    counts = not is_bookkeeping and name != "_abc_impl"
-                if counts:
+                is_bookkeeping = name == "_abc_impl" or (name[:2] == name[-2:] == "__" and not callable(member))
+                counts = _is_patch(member) if library else not is_bookkeeping
+                if counts and (with_constructor or name != "__init__"):
                     self.add(name, member)
 
     def _python_module(self, module: types.ModuleType) -> None:
@@ -206,14 +197,11 @@ class _Walk:
     def _compiled(self, function: Any) -> None:
         owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
         home = getattr(function, "__module__", None)
-        if home is None and owner is None:
-            raise UnknownModelError(f"it calls the compiled function {function.__name__}")
         if home is not None:
             _require_pure(home)
-            if not _library(home):
-                raise UnknownModelError(f"it calls the compiled function {home}.{function.__name__}")
-            self.add(home, _library(home))
-        self.add(function.__name__, owner if home is None else None)
+        if not (_library(home) if home is not None else owner is not None):
+            raise UnknownModelError(f"it calls the compiled function {home + '.' if home else ''}{function.__name__}")
+        self.add(function.__name__, owner if home is None else (home, _library(home)))
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -238,18 +226,18 @@ def _library_of(function: types.FunctionType) -> str | None:
     return _library(function.__globals__.get("__name__") or "")
 
 
-@cache
 def _library(module: str) -> str | None:
-    """The version of the installed package that the module belongs to. None for the user's own code."""
+    """The version of the installed package that the module belongs to. None for the user's own code.
+
+    It is not cached, since the answer changes once the module is imported.
+    """
     package = module.partition(".")[0]
     if package == "medrobust":
         return __version__
     if package in sys.stdlib_module_names:
         return sys.version
     file = getattr(sys.modules.get(module), "__file__", None) or getattr(sys.modules.get(package), "__file__", None)
-    if not {"site-packages", "dist-packages"}.intersection(Path(file or "").parts):
-        return None
-    return _installed_version(package)
+    return _installed_version(package) if _INSTALLED.search(file or "") else None
 
 
 @cache
@@ -259,8 +247,3 @@ def _installed_version(package: str) -> str | None:
     if any('"dir_info"' in (each.read_text("direct_url.json") or "") for each in installed):
         return None
     return " ".join(each.version + (each.read_text("direct_url.json") or "") for each in installed) or None
-
-
-@cache
-def _distributions() -> Mapping[str, list[str]]:
-    return metadata.packages_distributions()

@@ -12,16 +12,16 @@ from medrobust.models.storage.file import weights_digest
 
 
 def model_digest(model: nn.Module) -> str:
-    """Of its tensors, and of the settings that medrobust's own modules keep beside them. Part of the stored format."""
+    """A hash of its tensors, and of the settings of medrobust's own modules. Part of the stored format."""
     tensors = {name: t for name, t in (model.state_dict() | dict(model.named_buffers())).items() if not is_lazy(t)}
     settings: list[object] = []
-    for place, module in model.named_modules():
+    for prefix, module in model.named_modules():
         if isinstance(module, Classifier):
             settings += [module.arch, module.classes, module.threshold, weights_digest(module.attachments)]
         elif isinstance(module, Preprocessed):
             settings.append(module.bgr)
         elif isinstance(module, Loaded):
-            tensors |= {f"{place}.network.{name}".lstrip("."): t for name, t in module.auxiliary.items()}
+            tensors |= {f"{prefix}.network.{name}".lstrip("."): t for name, t in module.auxiliary.items()}
             if module.arch.endswith(TRANSFORM_INPUT):
                 settings.append(TRANSFORM_INPUT)
     return digest(ascii([weights_digest(tensors), settings]).encode())

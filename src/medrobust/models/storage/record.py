@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Record:
     digests: frozenset[str]
-    """Of each original, and of each picture as the model saw it."""
+    """Hashes of each original file, and of each picture as the model saw it."""
     groups: frozenset[str]
     is_complete: bool = True
     """False if training started from a model that had no record."""
@@ -34,15 +34,10 @@ class Record:
         thumbnails = b"".join(part.thumbnails.tobytes() for part in parts)
         return cls(frozenset([*rows.original, *rows.picture]), frozenset(identifiers_of(rows)), True, thumbnails)
 
-    @classmethod
-    def unknown(cls) -> "Record":
-        """Of a model that was trained elsewhere."""
-        return cls(frozenset(), frozenset(), is_complete=False)
-
     def after(self, earlier: "Record | None") -> "Record":
         """The record of a model that started from one with the `earlier` record."""
-        earlier = earlier or Record.unknown()
-        thumbnails = self.thumbnails + earlier.thumbnails * (earlier.digests != self.digests)
+        earlier = earlier or Record(frozenset(), frozenset(), is_complete=False)
+        thumbnails = self.thumbnails if earlier.digests == self.digests else self.thumbnails + earlier.thumbnails
         return Record(self.digests | earlier.digests, self.groups | earlier.groups, earlier.is_complete, thumbnails)
 
     def covers(self, rows: pd.DataFrame, thumbnails: NDArray[Any]) -> NDArray[Any]:
@@ -75,12 +70,11 @@ def read_record(model_path: Path, weights_digest: str) -> Record | None:
         return None
     content = read_json(path)
     try:
-        if content["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer medrobust. Upgrade to read it.")
-        thumbnails = np.frombuffer(base64.b64decode(content["thumbnails"]), THUMBNAIL).tobytes()
-        record = Record(frozenset(content["digests"]), frozenset(content["groups"]), content["complete"], thumbnails)
-        return record if content["weights"] == weights_digest else None
-    except InputError:
-        raise
+        if content["format_version"] <= FORMAT_VERSION:
+            thumbnails = np.frombuffer(base64.b64decode(content["thumbnails"]), THUMBNAIL).tobytes()
+            digests, groups = frozenset(content["digests"]), frozenset(content["groups"])
+            record = Record(digests, groups, is_complete=content["complete"], thumbnails=thumbnails)
+            return record if content["weights"] == weights_digest else None
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a record of training images. Restore it, or move it away.") from error
+    raise InputError(f"{path} was written by a newer medrobust. Upgrade to read it.")
