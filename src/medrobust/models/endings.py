@@ -36,7 +36,7 @@ class TracedActivation:
         return self.width == 1 and sorted(self.columns) == [-1, 1]
 
     @property
-    def squash(self) -> str | None:
+    def name(self) -> str | None:
         """Either "softmax" or "sigmoid". None for log probabilities, which serve as logits themselves."""
         if self.is_log:
             return None

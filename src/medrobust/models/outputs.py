@@ -30,7 +30,7 @@ class OutputAdapter:
     """How many numbers it returns for an image."""
     squash: str | None = None
     """How they follow from logits: by "softmax", or each by a "sigmoid". None if they are logits."""
-    activation: TracedActivation | None = None
+    traced: TracedActivation | None = None
     """The model's last softmax or sigmoid, if the output is known to be no more than that."""
     is_plain: bool = True
     """Whether the output is a bare tensor, with a row for each image even if there is only one."""
@@ -62,7 +62,7 @@ class OutputAdapter:
     def logits(self) -> nn.Module:
         """The same decisions, from before any softmax or sigmoid, where nothing has saturated."""
         is_one_log = self.squash is None and self.label is not None  # it depends on all the logits
-        return self.judge if self.activation is None or is_one_log else _Scores(self, self.activation)
+        return self.judge if self.traced is None or is_one_log else _Scores(self, self.traced)
 
     def deciding_at(self, positive: int, odds: float) -> "OutputAdapter":
         """At a threshold on the log odds of one class. More than two classes become that one, last, and the rest."""
@@ -71,9 +71,9 @@ class OutputAdapter:
 
 
 class _Scores(nn.Module):
-    def __init__(self, adapter: OutputAdapter, activation: TracedActivation | None) -> None:
+    def __init__(self, adapter: OutputAdapter, traced: TracedActivation | None) -> None:
         super().__init__()
-        self.model, self._adapter, self._activation = adapter.model, adapter, activation
+        self.model, self._adapter, self._traced = adapter.model, adapter, traced
         self.attachments = getattr(adapter.model, "attachments", {}) if adapter.width == adapter.classes else {}
 
     def forward(self, x: Tensor) -> Tensor:
@@ -87,15 +87,15 @@ class _Scores(nn.Module):
 
     def _logits(self, x: Tensor) -> Tensor:
         """The model runs to its end each time, since it may take another path after the activation on these images."""
-        activation, count = self._activation, x.shape[0]
-        if activation is None:
+        traced, count = self._traced, x.shape[0]
+        if traced is None:
             return _as_logits(_as_matrix(self.model(x), count), self._adapter.squash)
         # The engine traces with fake tensors. A trace fails at a branch on the image, so there is no other path.
         is_traced = torch.compiler.is_compiling() or type(x) is not Tensor
-        with uncompiled(), ActivationTracer(count, activation.number, traces_output=not is_traced) as tracer:
+        with uncompiled(), ActivationTracer(count, traced.number, traces_output=not is_traced) as tracer:
             returned = self.model(x)
-        if tracer.pre_activation is not None and (is_traced or tracer.result(_unwrapped(returned)) == activation):
-            return activation.logits(tracer.pre_activation.reshape(count, -1))
+        if tracer.pre_activation is not None and (is_traced or tracer.result(_unwrapped(returned)) == traced):
+            return traced.logits(tracer.pre_activation.reshape(count, -1))
         return _as_logits(_as_matrix(returned, count), self._adapter.squash)
 
 
@@ -108,9 +108,9 @@ def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: boo
         output = _as_matrix(returned, len(x))
         if len(output) != len(x):
             raise InputError(f"The model returns {len(output)} rows for {len(x)} images.")
-        width, activation = output.shape[1], tracer.result(_unwrapped(returned))
-        if activation and kind != ("logits" if activation.squash else "probabilities"):
-            return OutputAdapter(model, width, squash=activation.squash, activation=activation, is_plain=False)
+        width, traced = output.shape[1], tracer.result(_unwrapped(returned))
+        if traced and kind != ("logits" if traced.name else "probabilities"):
+            return OutputAdapter(model, width, squash=traced.name, traced=traced, is_plain=False)
 
         is_plain = isinstance(returned, Tensor) and returned.dim() <= 2 and model(x[:1].clone()).shape[:1] == (1,)
         adapter = OutputAdapter(model, width, is_plain=is_plain)

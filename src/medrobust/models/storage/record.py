@@ -38,7 +38,7 @@ class Record:
         """The record of a model that started from one with the `earlier` record."""
         earlier = earlier or Record(frozenset(), frozenset(), is_complete=False)
         thumbnails = self.thumbnails if earlier.digests == self.digests else self.thumbnails + earlier.thumbnails
-        return Record(self.digests | earlier.digests, self.groups | earlier.groups, earlier.is_complete, thumbnails)
+        return type(self)(self.digests | earlier.digests, self.groups | earlier.groups, earlier.is_complete, thumbnails)
 
     def covers(self, rows: pd.DataFrame, thumbnails: NDArray[Any]) -> NDArray[Any]:
         """A mask of the rows that were learned from, or that share a unit with one that was."""
