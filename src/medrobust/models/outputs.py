@@ -91,10 +91,10 @@ class _Scores(nn.Module):
         if traced is None:
             return _as_logits(_as_matrix(self.model(x), count), self._adapter.squash)
         # The engine traces with fake tensors. A trace fails at a branch on the image, so there is no other path.
-        is_traced = torch.compiler.is_compiling() or type(x) is not Tensor
-        with uncompiled(), ActivationTracer(count, traced.number, traces_output=not is_traced) as tracer:
+        is_fake = torch.compiler.is_compiling() or type(x) is not Tensor
+        with uncompiled(), ActivationTracer(count, traced.number, traces_output=not is_fake) as tracer:
             returned = self.model(x)
-        if tracer.pre_activation is not None and (is_traced or tracer.result(_unwrapped(returned)) == traced):
+        if tracer.pre_activation is not None and (is_fake or tracer.result(_unwrapped(returned)) == traced):
             return traced.logits(tracer.pre_activation.reshape(count, -1))
         return _as_logits(_as_matrix(returned, count), self._adapter.squash)
 
