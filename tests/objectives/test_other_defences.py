@@ -42,6 +42,12 @@ def test_trades_is_its_formula_and_climbs_the_divergence():
     assert (kl(p, q) > 10 * kl(p, model(THREAT.sample(x)).softmax(1))).all()
 
 
+@pytest.mark.parametrize("method", [TRADES, MART])
+def test_an_attack_of_no_steps_is_refused(method):
+    with pytest.raises(mr.InputError, match="number of steps"):
+        method(THREAT, steps=0)
+
+
 def test_mart_is_its_formula():
     model, x, y = case()
     loss, attacked = with_its_images(MART(THREAT), model, x, y)
@@ -51,7 +57,7 @@ def test_mart_is_its_formula():
 
 
 @pytest.mark.parametrize("method", [Fast, MPAdvT])
-def test_the_varied_attacks_train_on_cross_entropy(method):
+def test_fast_and_mpadvt_train_on_cross_entropy(method):
     model, x, y = case()
     for _ in range(3):
         loss, attacked = with_its_images(method(THREAT), model, x, y)
@@ -65,7 +71,7 @@ def test_mpadvt_leaves_half_of_the_batches_clean_and_draws_the_others_radius():
     assert sizes[sizes > 0].quantile(torch.tensor([0, 0.5, 1])).tolist() == pytest.approx([0.25, 0.625, 1], abs=0.07)
 
 
-def test_fast_takes_more_steps_only_while_one_step_is_misled():
+def test_fast_takes_more_steps_only_during_catastrophic_overfitting():
     class Valley(nn.Module):
         """Wrong only in the middle of the ball, which one long step jumps over."""
 

@@ -64,7 +64,8 @@ def test_a_failed_model_is_reported_and_the_study_goes_on(phantoms, tmp_path, mo
     step, made = Trainer.step, []
 
     def failing(self, number, *batch):
-        made.extend([self] * (number == 0))
+        if number == 0:
+            made.append(self)
         if len(made) == 2:
             raise RuntimeError("an <odd> fault")
         return step(self, number, *batch)

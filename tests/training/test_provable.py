@@ -24,6 +24,12 @@ def pvt_folder(phantoms, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def few_phantoms(phantoms):
+    """An eighth of each split, since RUB on a head tries two corners for each of its 1,024 features."""
+    return phantoms.subset(phantoms.rows.index % 16 < 2)
+
+
 def proved_share(model, data, threat, method):
     return float((mr.bounds.margin(model, *data.split("test").tensors(), threat, method) > 0).float().mean())
 
@@ -92,20 +98,21 @@ def test_a_verifier_is_fitted_to_a_frozen_model(phantoms, trained, tmp_path):
     assert after > before
 
 
-def test_rub_head_changes_only_the_head_and_an_unknown_history_stays_unknown(phantoms, trained, tmp_path):
+def test_rub_head_changes_only_the_head_and_an_unknown_history_stays_unknown(few_phantoms, trained, tmp_path):
     start = copy.deepcopy(trained)
     start.record = None
-    mr.train(phantoms, "rub-head", mr.Threat(1.0), start=start, epochs=2, out=tmp_path)
+    mr.train(few_phantoms, "rub-head", mr.Threat(1.0), start=start, epochs=2, out=tmp_path)
     model, before = mr.load_model(tmp_path / "model.safetensors"), start.state_dict()
     changed = {name.rpartition(".")[0] for name, t in model.state_dict().items() if not torch.equal(t, before[name])}
     assert changed == {f"network.{len(model.network) - 1}"}
-    assert mr.audit(model, phantoms, 0.01, budget=0).run["models"][0]["left_out_as_trained_on"] is None
+    assert mr.audit(model, few_phantoms, 0.01, quick=True, budget=0).run["models"][0]["left_out_as_trained_on"] is None
     with pytest.raises(mr.InputError, match="trained on all"):
-        mr.audit(model, phantoms.split("train"), 0.01, budget=0)
+        mr.audit(model, few_phantoms.split("train"), 0.01, budget=0)
 
 
-def test_a_study_trains_rub_heads_first_model_and_smooths_the_smooth_one(phantoms, tmp_path):
-    result = mr.study(phantoms, "rub-head:l1,smooth", mr.Threat(0.1, "l2"), repeats=1, epochs=1, budget=0, out=tmp_path)
+def test_a_study_trains_rub_heads_first_model_and_smooths_the_smooth_one(few_phantoms, tmp_path):
+    options = {"repeats": 1, "epochs": 1, "audit_eps": 0.1, "quick": True, "budget": 0, "out": tmp_path}
+    result = mr.study(few_phantoms, "rub-head:l1,smooth", mr.Threat(0.1, "l2"), **options)
     assert (tmp_path / "models/rub-head-l1/0/nominal/model.safetensors").exists()
     assert set(zip(result.smoothing.model, result.smoothing.sigma, strict=True)) == {("smooth", 0.1)}
 

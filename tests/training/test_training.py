@@ -7,6 +7,7 @@ import torch
 import medrobust as mr
 from medrobust.training import validation
 from medrobust.training.loop import Trainer
+from medrobust.training.methods import training_threat
 from medrobust.training.recipe import make_recipe
 
 QUICK = {"epochs": 4, "batch_size": 64, "device": "cpu"}
@@ -79,7 +80,7 @@ def test_the_best_sound_epoch_at_full_eps_is_kept(phantoms, tmp_path, monkeypatc
 def test_the_thesis_preset_is_the_thesis_protocol(phantoms, phantoms_path, tmp_path):
     recipe = make_recipe("thesis", phantoms.split("train"), {}, mr.objectives.PGD)
     assert (recipe.arch, recipe.pretrained, recipe.epochs, recipe.batch_size) == ("thesis-resnet18", True, 10, 128)
-    assert {recipe.rate_at(step) for step in range(recipe.steps)} == {0.01}
+    assert {recipe.lr_at(step) for step in range(recipe.steps)} == {0.01}
 
     data = mr.load_dataset(phantoms_path, size=16)
     model = mr.train(data, "arub", preset="thesis", arch="small-cnn", out=tmp_path)
@@ -90,7 +91,7 @@ def test_the_thesis_preset_is_the_thesis_protocol(phantoms, phantoms_path, tmp_p
 def test_the_default_recipe_ramps_eps_and_decays_the_rate(phantoms):
     recipe = make_recipe("default", phantoms.split("train"), {"epochs": 25, "arch": "resnet18"}, mr.objectives.PGD)
     assert [recipe.eps_share_at(step) for step in (19, 39, 99)] == pytest.approx([0.5, 1, 1])
-    assert [recipe.rate_at(step) for step in (0, 50)] == pytest.approx([3e-4, 1.5e-4])
+    assert [recipe.lr_at(step) for step in (0, 50)] == pytest.approx([3e-4, 1.5e-4])
 
 
 def test_a_rare_class_is_still_learned(more_phantoms):
@@ -124,15 +125,29 @@ def test_bad_settings_are_refused(phantoms, method, threat, options, cause):
         mr.train(phantoms, method, threat, **options)
 
 
+@pytest.mark.parametrize(
+    ("method", "given", "used"),
+    [("pgd", "l2", "l2"), ("pgd:l1", "l2", "l1"), ("rub", "linf", "l1"), ("rub", "l1", "l1"), ("rub:l1", "l2", "l1")],
+)
+def test_a_norm_after_the_name_comes_first_and_the_default_ball_gives_way_to_the_methods(method, given, used):
+    assert training_threat(method, mr.Threat(0.1, given), "default") == mr.Threat(0.1, used)
+
+
+@pytest.mark.parametrize(("method", "given"), [("rub", "l2"), ("rub:linf", "linf"), ("rub:linf", "l1")])
+def test_a_chosen_ball_that_the_method_cannot_use_is_refused(method, given):
+    with pytest.raises(mr.InputError, match="only in the l1 ball"):
+        training_threat(method, mr.Threat(0.1, given), "default")
+
+
 def test_the_default_method_warms_up_and_keeps_the_mean_of_the_epochs_at_full_eps(phantoms, tmp_path, monkeypatch):
-    run, weights = Trainer._epoch, []
+    run, weights = Trainer._train_epoch, []
 
     def watched(self, *arguments):
         loss = run(self, *arguments)
         weights.append(self.model.network[0].weight.detach().clone())
         return loss
 
-    monkeypatch.setattr(Trainer, "_epoch", watched)
+    monkeypatch.setattr(Trainer, "_train_epoch", watched)
     model = mr.train(phantoms, threat=THREAT, out=tmp_path, epochs=20, batch_size=32)
     torch.testing.assert_close(model.network[0].weight, torch.stack(weights[8:]).mean(0))
     x, y = phantoms.split("val").tensors()
@@ -143,4 +158,4 @@ def test_the_default_method_warms_up_and_keeps_the_mean_of_the_epochs_at_full_ep
     assert (model(mr.attacks.pgd(model, x, y, THREAT)).argmax(1) == y).float().mean() > 0.6
 
     recipe = make_recipe("default", phantoms.split("train"), {"epochs": 250}, mr.objectives.Steady)
-    assert [recipe.rate_at(step) for step in (0, 49, 500)] == pytest.approx([3e-5, 1.5e-3, 1.5e-3], rel=0.01)
+    assert [recipe.lr_at(step) for step in (0, 49, 500)] == pytest.approx([3e-5, 1.5e-3, 1.5e-3], rel=0.01)

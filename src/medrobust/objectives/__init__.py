@@ -1,6 +1,5 @@
 """Training methods. Each is an nn.Module, `(model, x, y) -> loss`, that works in anyone's loop."""
 
-from medrobust.objectives.adversarial import FGSM, PGD
 from medrobust.objectives.arub import ARUB, ARUBMultiLabel, ARUBSquaredError
 from medrobust.objectives.base import Objective
 from medrobust.objectives.certified.ibp import IBP, MTLIBP
@@ -9,10 +8,14 @@ from medrobust.objectives.certified.rub import RUB, RUBHead
 from medrobust.objectives.certified.smooth import Smooth
 from medrobust.objectives.certified.wong_kolter import WongKolter
 from medrobust.objectives.distill import Distill
-from medrobust.objectives.divergence import MART, TRADES
+from medrobust.objectives.fast import Fast
+from medrobust.objectives.fgsm import FGSM
+from medrobust.objectives.mart import MART
+from medrobust.objectives.mpadvt import MPAdvT
 from medrobust.objectives.nominal import Nominal
+from medrobust.objectives.pgd import PGD
 from medrobust.objectives.steady import Steady
-from medrobust.objectives.varied import Fast, MPAdvT
+from medrobust.objectives.trades import TRADES
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "steady": Steady,
@@ -35,6 +38,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "rub-head": RUBHead,
     "smooth": Smooth,
 }
+"""Every method that `train` and `study` can run, by name."""
 
 __all__ = [
     "ARUB",

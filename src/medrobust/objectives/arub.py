@@ -1,4 +1,4 @@
-"""aRUB, the approximate robust upper bound (Bertsimas et al., 2021), and the same linearisation for other losses.
+"""aRUB, the approximate robust upper bound, and the same linearisation for other losses.
 
 Each is a first-order estimate of the worst loss in the ball, not a proof.
 """
@@ -17,29 +17,40 @@ from medrobust.threats import Threat
 
 
 class _Linearised(Objective):
-    traits = Traits(6, second_order=True)
+    traits = Traits(passes=6, second_order=True)
 
-    def linearised(
-        self, network: Network, x: Tensor, eps: Tensor, read: Callable[[Tensor], Tensor], most: int | None = None
+    def _linearise(
+        self, network: Network, x: Tensor, eps: Tensor, read: Callable[[Tensor], Tensor], limit: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """`read(output)`, (N, n), and how far each value can move in the ball. Past `most` columns that counts as 0."""
-        learning = torch.is_grad_enabled()
+        """The values `read(network(x))`, (N, n), and each one's first-order deviation in the ball, `ε·‖∇ₓ value‖_q`.
+
+        With a `limit`, only that many columns take a gradient. The deviation of the others is 0.
+        """
+        create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             x = x if x.requires_grad else x.detach().requires_grad_()
             with twice_differentiable():
                 output = network(x)
-            values = read(output)
-            slopes = [
-                self.threat.dual_norm(torch.autograd.grad(value.sum(), x, retain_graph=True, create_graph=learning)[0])
-                for value in values[:, :most].unbind(1)
-            ]
-        return values, F.pad(eps.reshape(-1, 1) * torch.stack(slopes, 1), (0, values.shape[1] - len(slopes)))
+            values, norms = read(output), []
+            for value in values[:, :limit].unbind(1):
+                (gradient,) = torch.autograd.grad(value.sum(), x, retain_graph=True, create_graph=create_graph)
+                norms.append(self.threat.dual_norm(gradient))
+        return values, F.pad(eps.reshape(-1, 1) * torch.stack(norms, 1), (0, values.shape[1] - len(norms)))
 
 
 class ARUB(_Linearised):
-    """`logsumexp_k(m_k + ε·‖∇ₓ m_k‖_q)`, with `m_k` class k's logit less the true class's and q the dual norm.
+    """aRUB (Bertsimas et al., 2021, arXiv:2112.09279): `logsumexp_k(m_k + ε·‖∇ₓ m_k‖_q)`.
 
-    K classes take K − 1 input gradients. With `rivals`, only that many are taken, for each image's nearest rivals.
+    `m_k` is class k's logit less the true class's, and q is the dual norm. It estimates the worst cross-entropy in the
+    ball to first order, and proves nothing. K classes take K − 1 input gradients.
+
+    Args:
+        threat: The ball to train against.
+        rivals: Take only this many input gradients, for the wrong classes with each image's highest logits.
+        fast: False turns the engine off.
+
+    Raises:
+        InputError: If `rivals` is not above zero.
     """
 
     options = ("rivals",)
@@ -53,36 +64,50 @@ class ARUB(_Linearised):
         def read(output: Tensor) -> Tensor:
             return leads(output, y).sort(1).values if self._rivals else leads(output, y)
 
-        clean, reach = self.linearised(network, x, eps, read, self._rivals)
-        return cross_entropy(clean - reach).mean()
+        margins, deviations = self._linearise(network, x, eps, read, self._rivals)
+        return cross_entropy(margins - deviations).mean()
 
 
-class _ForEachOutput(_Linearised):
-    """`y` has a number for each output, and each output takes one input gradient."""
+class _PerOutput(_Linearised):
+    """`y` has a target for each output, and each output takes one input gradient."""
 
     def labels(self, y: Tensor, x: Tensor) -> Tensor:
         return y.reshape(len(x), -1).to(x.dtype)
 
-    def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
-        outputs, reach = self.linearised(network, x, eps, lambda output: output.reshape(len(x), -1))
+    def _linearise_outputs(self, network: Network, x: Tensor, y: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, deviations = self._linearise(network, x, eps, lambda output: output.reshape(len(x), -1))
         if outputs.shape != y.shape:
             raise InputError(f"The model has {outputs.shape[1]} outputs, but each image has {y.shape[1]} targets.")
-        return self.worst(outputs, reach, y).mean()
-
-    def worst(self, outputs: Tensor, reach: Tensor, y: Tensor) -> Tensor:
-        raise NotImplementedError
+        return outputs, deviations
 
 
-class ARUBSquaredError(_ForEachOutput):
-    """For regression: the mean of `(|h − t| + ε·‖∇ₓ h‖_q)²`."""
+class ARUBSquaredError(_PerOutput):
+    """aRUB's linearisation (Bertsimas et al., 2021, arXiv:2112.09279) for regression.
 
-    def worst(self, outputs: Tensor, reach: Tensor, y: Tensor) -> Tensor:
-        return ((outputs - y).abs() + reach).square()
+    The loss is the mean of `(|h − t| + ε·‖∇ₓ h‖_q)²` over the outputs h. Call it with `y` holding a target t for each.
+
+    Args:
+        threat: The ball to train against.
+        fast: False turns the engine off.
+    """
+
+    def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
+        outputs, deviations = self._linearise_outputs(network, x, y, eps)
+        return ((outputs - y).abs() + deviations).square().mean()
 
 
-class ARUBMultiLabel(_ForEachOutput):
-    """The mean binary cross-entropy of each label's worst logit. Labels may be soft."""
+class ARUBMultiLabel(_PerOutput):
+    """aRUB's linearisation (Bertsimas et al., 2021, arXiv:2112.09279) for multi-label classification.
 
-    def worst(self, outputs: Tensor, reach: Tensor, y: Tensor) -> Tensor:
-        ends = (outputs - reach, outputs + reach)
-        return torch.maximum(*(F.binary_cross_entropy_with_logits(end, y, reduction="none") for end in ends))
+    The loss is the mean binary cross-entropy of each label's worst logit. Call it with `y` holding a label for each
+    output, which may be soft.
+
+    Args:
+        threat: The ball to train against.
+        fast: False turns the engine off.
+    """
+
+    def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
+        logits, deviations = self._linearise_outputs(network, x, y, eps)
+        ends = (logits - deviations, logits + deviations)
+        return torch.maximum(*(F.binary_cross_entropy_with_logits(end, y, reduction="none") for end in ends)).mean()

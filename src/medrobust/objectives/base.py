@@ -1,4 +1,4 @@
-"""What every training method has in common."""
+"""The interface of every training method, and what a method declares about itself."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
@@ -14,25 +14,30 @@ from medrobust.threats import Threat
 
 
 class TrainingDefaults(NamedTuple):
-    """How a method trains, unless the user says."""
+    """A method's hyperparameters, where the user chooses none."""
 
-    least_steps: int = 300
-    least_epochs: int = 10
-    most_epochs: int = 50
-    rate: float = 1e-3
-    pretrained_rate: float = 3e-4
+    min_steps: int = 300
+    """Training takes enough epochs to reach this many steps, but from `min_epochs` to `max_epochs`."""
+    min_epochs: int = 10
+    max_epochs: int = 50
+    lr: float = 1e-3
+    pretrained_lr: float = 3e-4
     warm_up: float | None = None
-    """The share of the steps over which the rate rises."""
+    """The share of the steps over which the learning rate rises."""
     averages: bool | None = None
-    """Whether to keep the mean of the epochs at full ε, and not the best of them."""
-    # Skin and fundus photographs have no way up. Grey scans do.
+    """Weight averaging: keep the mean weights of the epochs at full ε, and not those of the best epoch."""
+    # Skin and fundus photographs have no upright orientation. Grey scans do.
     colour_augment: str = "turns"
     grey_augment: str = "shifts"
 
 
 @dataclass(frozen=True)
 class GeneralizedCrossEntropy:
-    """Each image's loss L becomes `(1 − exp(−qL))/q`, so that hopeless images count for less. At q = 0 it stays L."""
+    """Generalised cross-entropy, or GCE (Zhang and Sabuncu, 2018, arXiv:1805.07836). The user's `temper` is its q.
+
+    Each image's cross-entropy L becomes `(1 − exp(−qL))/q`, which is `(1 − p_y^q)/q`. That is bounded, so images that
+    cannot be made robust count for less. At q = 0 it stays L.
+    """
 
     q: float
 
@@ -45,31 +50,37 @@ class GeneralizedCrossEntropy:
 
 
 class Objective(nn.Module):
-    """`(model, x, y) -> loss`, for any nn.Module. Assign to `threat` to ramp ε.
+    """A training method: `objective(model, x, y)` is the loss, for any nn.Module. Assign to `threat` to ramp ε.
 
-    A method overrides `perturb`, `loss` or both, in plain PyTorch. The engine speeds them up.
+    A method overrides `perturb`, `loss` or both, in plain PyTorch, and declares what differs from the defaults below.
+    The engine speeds it up.
+
+    Args:
+        threat: The perturbations to train against.
+        fast: False turns the engine off.
     """
 
     is_robust: ClassVar[bool] = True
+    """Whether it trains against the threat at all."""
     traits: ClassVar[Traits] = Traits()
-    """Of `loss`, for the engine."""
+    """What the engine needs to know about `loss`."""
     norm: ClassVar[str | None] = None
     """The one ball that the method works in, if it has one."""
-    trial: ClassVar[str] = "attacked"
-    """What a validation image must survive."""
+    val_metric: ClassVar[str] = "attacked"
+    """Names the robust validation accuracy, as in the column `val_attacked`. Any other needs `survives`."""
     architecture: ClassVar[str | None] = None
     """The network that suits the method, if ordinary ones do not."""
-    architecture_for_many: ClassVar[str | None] = None
+    large_architecture: ClassVar[str | None] = None
     """A larger one, for 10,000 training images or more."""
-    pace: ClassVar[TrainingDefaults] = TrainingDefaults()
+    defaults: ClassVar[TrainingDefaults] = TrainingDefaults()
     options: ClassVar[tuple[str, ...]] = ()
-    """The user's choices that it takes."""
-    largest_size: ClassVar[int | None] = None
-    """The image size to shrink to, unless the user chose one."""
-    keeps: ClassVar[Literal["features", "model"] | None] = None
-    """What it leaves as it is, if it builds on a trained model."""
+    """Which of the method-specific options of `train` it takes."""
+    max_image_size: ClassVar[int | None] = None
+    """Larger images are shrunk to this, unless the user chose a size."""
+    freezes: ClassVar[Literal["features", "model"] | None] = None
+    """The part of a trained model that it does not update."""
     has_teacher: ClassVar[bool] = False
-    """Whether it learns from a trained model's answers. An ordinary one is trained first, unless one is given."""
+    """Whether it learns from a trained model's outputs. A nominal model is trained first, unless one is given."""
 
     def __init__(self, threat: Threat, *, fast: bool = True) -> None:
         super().__init__()
@@ -83,51 +94,128 @@ class Objective(nn.Module):
 
     @property
     def noise(self) -> float | None:
-        """The σ to smooth the trained model with, if that is what it is for."""
+        """The σ of randomised smoothing, if the method trains for that."""
         return None
 
     def prepare(self, steps: int) -> None:
-        """Say how long the run will be, so that the engine can compile at once or not at all."""
+        """Say how long the run will be, so that the engine can compile at once or not at all.
+
+        Args:
+            steps: The number of optimiser steps in the whole run.
+        """
         if self._engine:
             self._engine.planned_steps = steps
 
     def bind(self, model: nn.Module, x: Tensor) -> None:
-        """Meet the model, with a batch of images. This refuses one that the method cannot train.
+        """Check that the method can train the model, and create any parameters of the method's own.
 
-        It also makes any parameters of the method's own, so call it before you build an optimiser.
+        Call it before you build an optimiser.
+
+        Args:
+            model: The model to train.
+            x: An example batch, (N, C, H, W) in [0, 1].
+
+        Raises:
+            InputError: If the method cannot train this model.
         """
 
     def attachments(self) -> dict[str, Tensor]:
-        """What to save with the trained model."""
+        """What to save with the trained model.
+
+        Returns:
+            Tensors by name, such as a learned verifier's weights.
+        """
         return {}
 
     def survives(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        """Which images pass the method's `trial`, if that is not an attack. It guides training and proves nothing."""
+        """The robustness check behind `val_metric`, unless that is an attack. It guides training and proves nothing.
+
+        Args:
+            model: The model in training.
+            x: Validation images, (N, C, H, W) in [0, 1].
+            y: Their class numbers, (N,).
+
+        Returns:
+            Whether each image passes, (N,).
+        """
         raise NotImplementedError
 
     def forward(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        """The loss on one batch.
+
+        Args:
+            model: Maps images in [0, 1] to logits: one, or one for each class.
+            x: The clean images, (N, C, H, W) in [0, 1].
+            y: Their class numbers, (N,).
+
+        Returns:
+            A scalar to call `backward` on.
+
+        Raises:
+            InputError: If the method cannot train this model, or the output has the wrong shape.
+        """
         batch = self.arguments(model, x, self.labels(y, x))
         return self._engine(self.loss, self, model, *batch) if self._engine else self.loss(model, *batch)
 
     def labels(self, y: Tensor, x: Tensor) -> Tensor:
+        """Convert the labels for `loss`.
+
+        Args:
+            y: The labels as the caller gave them.
+            x: Their images.
+
+        Returns:
+            By default class numbers, (N,).
+        """
         return y.reshape(-1).long()
 
     def arguments(self, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        """What `loss` takes after the network. All that may change between steps is here, so it never recompiles."""
+        """The inputs of `loss`. All that may change between steps must be among them, so that it is compiled once.
+
+        Args:
+            model: The model in training.
+            x: The clean images.
+            y: The result of `labels`.
+
+        Returns:
+            `x`, `y` and `eps` for `loss`, and then its `others`.
+        """
         return self.perturb(model, x, y), y, as_argument(self.threat.eps, x)
 
     def perturb(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        """The images to learn from."""
+        """The inner maximisation, if the method has one.
+
+        Args:
+            model: The model in training.
+            x: The clean images.
+            y: The result of `labels`.
+
+        Returns:
+            The images to learn from. By default `x` itself.
+        """
         return x
 
     def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
+        """The part that is differentiated, and that the engine may compile. By default cross-entropy.
+
+        Args:
+            network: The model, or the engine's faster form of it.
+            x: The result of `perturb`.
+            y: The result of `labels`.
+            eps: The threat's current ε.
+            others: Any further tensors from `arguments`.
+
+        Returns:
+            The mean loss over the batch.
+        """
         return F.cross_entropy(class_scores(network(x)), y)
 
 
 def as_argument(number: float | Tensor, x: Tensor) -> Tensor:
+    """A number as an input of `loss`: a tensor of the type of `x`, on its device."""
     return torch.as_tensor(number, dtype=x.dtype).to(x.device, non_blocking=True)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without DistributedDataParallel, which would wait for a backward pass after every forward pass."""
+    """The model without DistributedDataParallel, which would wait for a backward pass after every forward pass."""
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model

@@ -1,4 +1,4 @@
-"""Defensive distillation (Papernot et al., 2016). It only saturates the softmax: a known-weak baseline."""
+"""Defensive distillation: a baseline that is known to be weak."""
 
 import copy
 
@@ -15,10 +15,20 @@ from medrobust.threats import Threat
 
 
 class Distill(Objective):
-    """Cross-entropy against a teacher's soft labels, with both networks' logits divided by the temperature.
+    """Defensive distillation (Papernot et al., 2016, arXiv:1511.04508): cross-entropy against a teacher's soft labels.
 
-    Without a `teacher`, the trained model that it first meets becomes one: its logits are multiplied by the
-    temperature, as if it had been trained there, and the student goes on from those weights.
+    It only saturates the softmax, which is gradient masking and not robustness.
+
+    Args:
+        threat: Ignored. It is there so that every objective can be built alike.
+        teacher: A trained model, which is copied. By default the first model to be trained with this objective becomes
+            the teacher: its logits are multiplied by the temperature, in place, as if it had been trained at that
+            temperature, and the student goes on from those weights.
+        temperature: Both networks' logits are divided by it.
+        fast: False turns the engine off.
+
+    Raises:
+        InputError: If the temperature is not above zero.
     """
 
     is_robust = False
@@ -48,8 +58,8 @@ class Distill(Objective):
     def arguments(self, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         self.bind(model, x)
         assert self.teacher is not None
-        return x, (class_scores(Exact(self.teacher)(x)) / self.temperature).softmax(1), as_argument(self.temperature, x)
+        soft_labels = (class_scores(Exact(self.teacher)(x)) / self.temperature).softmax(1)
+        return *super().arguments(model, x, soft_labels), as_argument(self.temperature, x)
 
     def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
-        soft_labels, temperature = y, eps
-        return F.cross_entropy(class_scores(network(x)) / temperature, soft_labels)
+        return F.cross_entropy(class_scores(network(x)) / others[0], y)  # others[0] is the temperature

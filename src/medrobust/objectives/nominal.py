@@ -5,7 +5,12 @@ from medrobust.threats import Threat
 
 
 class Nominal(Objective):
-    """Cross-entropy on the clean images. It ignores the threat."""
+    """Standard training: cross-entropy on the clean images.
+
+    Args:
+        threat: Ignored. It is there so that every objective can be built alike.
+        fast: False turns the engine off.
+    """
 
     is_robust = False
 

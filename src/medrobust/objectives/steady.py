@@ -1,4 +1,4 @@
-"""The default method: what did best on validation data, among those that cost about as little as FGSM."""
+"""The default method: FGSM adversarial training + generalised cross-entropy + weight averaging."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,21 +7,36 @@ from medrobust.attacks.pgd import PGD as PGDAttack
 from medrobust.engine import Network
 from medrobust.models.margin import class_scores
 from medrobust.objectives.base import GeneralizedCrossEntropy, TrainingDefaults
-from medrobust.objectives.varied import Fast
+from medrobust.objectives.fast import Fast
 from medrobust.threats import Threat
 
 
 class Steady(Fast):
-    """Tempered cross-entropy after one step of ε from the clean image, with `Fast`'s guard against overfitting it."""
+    """FGSM adversarial training + generalised cross-entropy + weight averaging.
+
+    The attack is one step of ε from the clean image (Goodfellow et al., 2015, arXiv:1412.6572), with `Fast`'s guard
+    against catastrophic overfitting. The loss is `(1 − p_y^q)/q` (Zhang and Sabuncu, 2018, arXiv:1805.07836).
+    `medrobust.train` averages the weights of the epochs at full ε (Izmailov et al., 2018, arXiv:1803.05407); in a loop
+    of your own, that part is yours to add.
+
+    Args:
+        threat: The perturbations to train against.
+        temper: The q of the generalised cross-entropy, from 0 to 1. At 0 the loss is cross-entropy. The higher it is,
+            the less the images count that cannot be made robust.
+        fast: False turns the engine off.
+
+    Raises:
+        InputError: If `temper` is not from 0 to 1.
+    """
 
     options = ("temper",)
-    pace = TrainingDefaults(
-        rate=3e-3, pretrained_rate=1e-3, warm_up=0.1, averages=True, colour_augment="turns+zooms", grey_augment="zooms"
+    defaults = TrainingDefaults(
+        lr=3e-3, pretrained_lr=1e-3, warm_up=0.1, averages=True, colour_augment="turns+zooms", grey_augment="zooms"
     )
 
     def __init__(self, threat: Threat, *, temper: float = 0.5, fast: bool = True) -> None:
         super().__init__(threat, fast=fast)
-        self.attack, self.tempered = PGDAttack(1), GeneralizedCrossEntropy(temper)
+        self.attack, self.gce = PGDAttack(steps=1), GeneralizedCrossEntropy(temper)
 
     def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
-        return self.tempered(F.cross_entropy(class_scores(network(x)), y, reduction="none")).mean()
+        return self.gce(F.cross_entropy(class_scores(network(x)), y, reduction="none")).mean()

@@ -15,7 +15,7 @@ from medrobust.errors import InputError
 from medrobust.files import remove_scratch, scratch_path
 from medrobust.progress import Progress
 from medrobust.studies.plan import Entry, Study
-from medrobust.studies.run import Failure, Outcome, announce, costs, run_entry
+from medrobust.studies.run import EntryResult, FailedEntry, announce, costs, run_study
 from medrobust.version import __version__
 
 try:
@@ -28,62 +28,61 @@ _RETRIES = 5
 
 def run_on_ray(
     study: Study, entries: Sequence[Entry], address: bool | str, device: str | torch.device | None, progress: Progress
-) -> tuple[list[Outcome], str]:
-    """The outcomes, in order, and the workers' hardware. A lost worker's task goes on from its last checkpoint."""
+) -> tuple[list[EntryResult], str]:
+    """The results, in order, and the workers' hardware. A lost worker's task resumes from its last checkpoint."""
     if parallel.world_size() > 1:
         raise InputError("A study runs under torchrun or with --ray, not both.")
-    outcomes: dict[int, Outcome] = {}
-    hardware, weights = set(), [sum(costs(entry, study.settings)) for entry in entries]
-    with _connected(address), _marked(study.out) as mark, progress.task("Study", sum(weights)) as whole:
+    results: dict[int, EntryResult] = {}
+    hardware, cost = set(), [sum(costs(entry, study.settings)) for entry in entries]
+    with _connected(address), _marker_file(study.out) as marker, progress.task("Study", sum(cost)) as task:
         kind = _kind_of_device(device)
         shared = ray.put(replace(study, data=study.data.portable(), out=study.out and study.out.absolute()))
-        task = _as_task(_work, kind)
+        work = _as_task(_work, kind)
         # The longest first, so that none is left to run alone at the end.
         pending = {
-            task.remote(shared, entries[number].name, entries[number].repeat, kind, mark, __version__): number
-            for number in sorted(range(len(entries)), key=lambda number: -weights[number])
+            work.remote(shared, entries[index].name, entries[index].repeat, kind, marker, __version__): index
+            for index in sorted(range(len(entries)), key=lambda index: -cost[index])
         }
         try:
             while pending:
                 (done,), _ = ray.wait(list(pending))
-                entry = entries[number := pending.pop(done)]
+                entry = entries[index := pending.pop(done)]
                 try:
-                    outcomes[number], where = ray.get(done)
-                    hardware.add(where)
+                    results[index], worker = ray.get(done)
+                    hardware.add(worker)
                 except ray.exceptions.RayTaskError as error:
                     raise error.cause from None
                 except ray.exceptions.RayError as error:
                     cause = f"Its worker was lost {_RETRIES + 1} times ({type(error).__name__})."
-                    outcomes[number] = Failure(entry.name, entry.repeat, cause)
-                whole.advance(weights[number])
-                announce(outcomes[number], len(outcomes), len(entries), whole, progress)
+                    results[index] = FailedEntry(entry.name, entry.repeat, cause)
+                task.advance(cost[index])
+                announce(results[index], len(results), len(entries), task, progress)
         finally:
-            for left in pending:
-                ray.cancel(left, force=True)
-    return [outcomes[number] for number in range(len(entries))], f"Ray workers on {' and '.join(sorted(hardware))}"
+            for unfinished in pending:
+                ray.cancel(unfinished, force=True)
+    return [results[index] for index in range(len(entries))], f"Ray workers on {' and '.join(sorted(hardware))}"
 
 
 def _as_task(function: Callable[..., Any], kind: str) -> Any:
-    if kind == "cuda":
-        # A process keeps its first GPU and that GPU's memory, so each task needs a new worker.
-        return ray.remote(num_cpus=1, num_gpus=1, max_calls=1, max_retries=_RETRIES)(function)
-    return ray.remote(num_cpus=1, max_retries=_RETRIES)(function)
+    # A process keeps its first GPU and that GPU's memory, so each GPU task needs a new worker.
+    gpu: dict[str, Any] = {"num_gpus": 1, "max_calls": 1} if kind == "cuda" else {}
+    return ray.remote(num_cpus=1, max_retries=_RETRIES, **gpu)(function)
 
 
-def _work(study: Study, name: str, repeat: int, kind: str, mark: Path | None, version: str) -> tuple[Outcome, str]:
-    if version != __version__:
-        raise InputError(f"A Ray worker has medrobust {__version__}, but this machine has {version}.")
-    if mark and not mark.exists():
-        raise InputError(f"A Ray worker cannot see {mark.parent}. Put --out on a drive that every machine shares.")
+def _work(study: Study, name: str, repeat: int, kind: str, marker: Path | None, wanted: str) -> tuple[EntryResult, str]:
+    if wanted != __version__:
+        raise InputError(f"A Ray worker has medrobust {__version__}, but this machine has {wanted}.")
+    if marker and not marker.exists():
+        raise InputError(f"A Ray worker cannot see {marker.parent}. Put --out on a drive that every machine shares.")
     device = choose_device(kind)
-    return run_entry(study.entry(name, repeat), study.settings, device, Progress(False)), describe_device(device)
+    return run_study([study.entry(name, repeat)], study.settings, device, Progress(False))[0], describe_device(device)
 
 
 def _kind_of_device(device: str | torch.device | None) -> str:
-    has_gpus = bool(ray.cluster_resources().get("GPU"))
-    kind = ("cuda" if has_gpus else "cpu") if device in (None, "auto") else str(device)
-    if kind not in ("cpu", *["cuda"] * has_gpus):
-        raise InputError(f"This Ray cluster cannot give the device {kind}. Use auto, cpu{' or cuda' * has_gpus}.")
+    kinds = ["cpu", "cuda"] if ray.cluster_resources().get("GPU") else ["cpu"]
+    kind = kinds[-1] if device in (None, "auto") else str(device)
+    if kind not in kinds:
+        raise InputError(f"This Ray cluster cannot give the device {kind}. Use auto, {' or '.join(kinds)}.")
     return kind
 
 
@@ -104,14 +103,14 @@ def _connected(address: bool | str) -> Iterator[None]:
 
 
 @contextmanager
-def _marked(out: Path | None) -> Iterator[Path | None]:
-    """A file by which workers can tell that they see this very folder."""
+def _marker_file(out: Path | None) -> Iterator[Path | None]:
+    """A temporary file in `out`, by which a worker can tell that it sees the same folder."""
     if not out:
         yield None
         return
     remove_scratch(out, ["ray"])
-    (mark := scratch_path(out.absolute() / "ray")).touch()
+    (marker := scratch_path(out.absolute() / "ray")).touch()
     try:
-        yield mark
+        yield marker
     finally:
-        mark.unlink(missing_ok=True)
+        marker.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
-"""Which models a study trains, and where it attacks them."""
+"""The models that a study trains, and the values of ε at which it audits them."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ _GRID_POINTS = 10
 
 
 class Entry(NamedTuple):
+    """One model of a study: a method in one repeat."""
+
     name: str
     repeat: int
     title: str
@@ -28,15 +30,19 @@ class Entry(NamedTuple):
 
 
 def eps_grid(largest: float) -> list[float]:
+    """Ten even steps up to `largest`."""
     # Rounded, so that the tables say 0.0015 and not 0.0014999999999999998.
     return [float(f"{largest * point / _GRID_POINTS:.12g}") for point in range(1, _GRID_POINTS)] + [largest]
 
 
 @dataclass(frozen=True)
 class Study:
+    """Each of `methods`, with its own training choices, is trained `repeats` times and audited by `settings`."""
+
     data: Dataset
     methods: dict[str, Choices]
     threat: Threat
+    _: KW_ONLY
     repeats: int
     preset: str
     resplit: bool
@@ -63,8 +69,9 @@ class Study:
         )
         folder = self.out and self.out / "models" / name.replace(":", "-") / str(repeat)
         if folder:
-            RunFolder(folder, job.settings)
+            RunFolder(folder, job.settings)  # refuses a folder that holds other work
             require_folder(folder / "progress")
-            if isinstance(job.start, Job):
-                RunFolder(folder / job.start.method, job.start.settings)
-        return Entry(name, repeat, f"{name}, repeat {repeat}" if self.repeats > 1 else name, job, folder)
+            if job.teacher:
+                RunFolder(folder / job.teacher.method, job.teacher.settings)
+        title = f"{name}, repeat {repeat}" if self.repeats > 1 else name
+        return Entry(name=name, repeat=repeat, title=title, job=job, folder=folder)

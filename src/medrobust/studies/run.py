@@ -1,8 +1,7 @@
 """Training and auditing each model of a study."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,100 +26,89 @@ _SECONDS_FOR_LOCK = 300  # a lost worker's lock on a network drive takes a while
 log = logging.getLogger(__name__)
 
 
-class Failure(NamedTuple):
+class FailedEntry(NamedTuple):
+    """Its fields are the keys of a failure in run.json."""
+
     model: str
     repeat: int
     cause: str
 
 
-class Audited(NamedTuple):
+class AuditedEntry(NamedTuple):
     model: str
     repeat: int
     results: Results
     scorecard: Scorecard
 
 
-Outcome = Audited | Failure
-Portion = Callable[[int], AbstractContextManager[None]]
-"""Counts the block as a model's training (0) or its audit (1), for the time estimate."""
+EntryResult = AuditedEntry | FailedEntry
 
 
 def run_study(
     entries: Sequence[Entry], settings: AuditConfig, device: torch.device, progress: Progress
-) -> list[Outcome]:
-    outcomes: list[Outcome] = []
-    with progress.task("Study", sum(sum(costs(entry, settings)) for entry in entries)) as whole:
+) -> list[EntryResult]:
+    """Train and audit the models in turn. If one fails, that is recorded and the study goes on."""
+    done: list[EntryResult] = []
+    with progress.task("Study", sum(sum(costs(entry, settings)) for entry in entries)) as task:
         for entry in entries:
-
-            def portion(part: int, entry: Entry = entry) -> AbstractContextManager[None]:
-                return progress.portion(whole, costs(entry, settings)[part])
-
-            outcomes.append(run_entry(entry, settings, device, progress, portion))
-            announce(outcomes[-1], len(outcomes), len(entries), whole, progress)
-    return outcomes
-
-
-def run_entry(
-    entry: Entry,
-    settings: AuditConfig,
-    device: torch.device,
-    progress: Progress,
-    portion: Portion = lambda _: nullcontext(),
-) -> Outcome:
-    try:
-        with locked(entry.folder, _SECONDS_FOR_LOCK):
-            return _train_and_audit(entry, settings, device, progress, portion)
-    except (OSError, SoundnessError):
-        raise  # a full disk would fail every other model too, and a false proof puts them all in doubt
-    except InputError as error:
-        return Failure(entry.name, entry.repeat, str(error).removeprefix(f"{entry.title}: "))
-    except Exception as error:
-        if parallel.world_size() > 1:
-            raise  # the other processes do not know of it, and would wait for ever
-        log.info("%s failed", entry.title, exc_info=True)
-        return Failure(entry.name, entry.repeat, f"{type(error).__name__}: {error}")
+            try:
+                with locked(entry.folder, _SECONDS_FOR_LOCK):
+                    done.append(_train_and_audit(entry, settings, device, progress, task))
+            except (OSError, SoundnessError):
+                raise  # a full disk would fail every other model too, and a false proof puts them all in doubt
+            except InputError as error:
+                done.append(FailedEntry(entry.name, entry.repeat, str(error).removeprefix(f"{entry.title}: ")))
+            except Exception as error:
+                if parallel.world_size() > 1:
+                    raise  # the other processes do not know of it, and would wait for ever
+                log.info("%s failed", entry.title, exc_info=True)
+                done.append(FailedEntry(entry.name, entry.repeat, f"{type(error).__name__}: {error}"))
+            announce(done[-1], len(done), len(entries), task, progress)
+    return done
 
 
-def announce(outcome: Outcome, done: int, total: int, whole: Task, progress: Progress) -> None:
-    if isinstance(outcome, Failure):
-        progress.warn(f"{outcome.model}, repeat {outcome.repeat}, failed: {outcome.cause}")
+def announce(result: EntryResult, done: int, total: int, task: Task, progress: Progress) -> None:
+    """Tell the user that one more model has finished or failed."""
+    if isinstance(result, FailedEntry):
+        progress.warn(f"{result.model}, repeat {result.repeat}, failed: {result.cause}")
     if done < total:
-        progress.say(f"Finished {done} of {total} models, {whole.remaining}".rstrip(", "), "bold")
+        progress.say(f"Finished {done} of {total} models, {task.remaining}".rstrip(", "), "bold")
 
 
-def collect(outcomes: Sequence[Outcome]) -> tuple[Results, list[dict[str, Any]]]:
+def collect(entries: Sequence[EntryResult]) -> tuple[Results, list[dict[str, Any]]]:
     """The tables of the finished models, with the methods compared; and the failures."""
-    audited = [outcome for outcome in outcomes if isinstance(outcome, Audited)]
-    failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+    audited = [entry for entry in entries if isinstance(entry, AuditedEntry)]
+    failures = [entry for entry in entries if isinstance(entry, FailedEntry)]
     if not audited:
         raise InputError(f"Every model of the study failed. For {failures[0].model}: {failures[0].cause}")
     cards: dict[str, dict[int, Scorecard]] = {}
-    for outcome in audited:
-        cards.setdefault(outcome.model, {})[outcome.repeat] = outcome.scorecard
-    results = combine([outcome.results for outcome in audited], {})
+    for entry in audited:
+        cards.setdefault(entry.model, {})[entry.repeat] = entry.scorecard
+    results = combine([entry.results for entry in audited], {})
     results.comparisons = compare_repeats(cards)
     return results, [failure._asdict() for failure in failures]
 
 
 def costs(entry: Entry, settings: AuditConfig) -> tuple[float, float]:
-    """Of training and of the audit, in forward passes over one image. They weigh the time estimate."""
-    job = entry.job
+    """The cost of training and of the audit, in forward passes over one image, for the time estimate."""
+    job, objective = entry.job, entry.job.objective()
     attacks = sum(map(settings.passes, settings.attacks))
-    # A pass that learns costs about half as much again as a frozen one.
-    step = job.objective().passes + job.objective().traits.passes / 2
+    # A pass with weight gradients costs about 1.5 times as much as one with frozen weights.
+    step = objective.passes + objective.traits.passes / 2
     return job.recipe.steps * job.recipe.batch_size * step, len(job.splits.test) * attacks
 
 
 def _train_and_audit(
-    entry: Entry, settings: AuditConfig, device: torch.device, progress: Progress, portion: Portion
-) -> Audited:
+    entry: Entry, settings: AuditConfig, device: torch.device, progress: Progress, task: Task
+) -> AuditedEntry:
     name, repeat, title, job, folder = entry
-    with portion(0):
+    training_cost, audit_cost = costs(entry, settings)
+    with progress.portion(task, training_cost):
         trained = job.run(folder, device, progress, title)
-    cases = select_cases(trained.model, job.splits.for_audit, Selection(), progress)
+    eval_set = select_cases(trained.model, job.splits.for_audit, Selection(), progress)
     settings = replace(settings, seed=job.seed, smooth=job.objective().noise)
-    with portion(1):
-        findings = audit_model(AuditedModel.of(trained.model, cases, device), settings, progress, title, out=folder)
+    with progress.portion(task, audit_cost):
+        state = audit_model(AuditedModel.of(trained.model, eval_set, device), settings, progress, title, out=folder)
     facts = {
         "weights_digest": weights_digest(trained.model.state_dict()),
         "training": job.settings,
@@ -133,5 +121,5 @@ def _train_and_audit(
     if job.is_grey:
         facts["grey"] = True
     history = pd.DataFrame([{"model": name, "repeat": repeat, **epoch} for epoch in trained.history])
-    results = replace(tabulate(name, repeat, findings, settings, facts), training=history)
-    return Audited(name, repeat, results, scorecard(findings))
+    results = replace(tabulate(name, repeat, state, settings, facts), training=history)
+    return AuditedEntry(name, repeat, results, scorecard(state))

@@ -19,10 +19,13 @@ FORMAT_VERSION = 1
 
 
 class RunFolder:
-    """Leaving its `with` block waits for the checkpoint that is being written, so Ctrl-C does not lose it."""
+    """Reads and writes the files of one training run. Under torchrun, only the first process does.
+
+    Creating one writes nothing, but refuses a folder that holds a run with other settings, or a file of the user's
+    where one of ours goes.
+    """
 
     def __init__(self, path: Path, settings: dict[str, Any], call: object = None) -> None:
-        """Refuses a folder that holds work done with other settings, or a file of the user's where one of ours goes."""
         self.path, self._model_path = path, path / "model.safetensors"
         self._log_path, self._checkpoint_path = path / "training.json", path / "checkpoint.pt"
         self._last_good_path = path / "last-good.safetensors"
@@ -31,18 +34,15 @@ class RunFolder:
         self._writing: Future[None] | None = None
         self._require_same_settings()
 
-    def __enter__(self) -> "RunFolder":
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
+        """Wait for the checkpoint that is being written, so that Ctrl-C does not lose it."""
         self._writer.shutdown()
 
     @rank_zero_only
     def _require_same_settings(self) -> None:
         require_own(self._log_path, _is_log)
         log = read_json(self._log_path) if self._log_path.exists() else {}
-        is_finished = "outcome" in log and self._model_path.exists()
-        if not is_finished:
+        if not self._is_finished(log):
             if self._model_path.exists():
                 raise InputError(
                     f"{self.path} already holds a model from another run, {self._model_path.name}. "
@@ -62,9 +62,13 @@ class RunFolder:
             raise InputError(f"{self.path} holds a run with other settings ({changes}). Choose another folder.")
         self._log = log
 
+    def _is_finished(self, log: dict[str, Any]) -> bool:
+        return "outcome" in log and self._model_path.exists()
+
     @rank_zero_only
     def finished(self) -> tuple[Classifier, dict[str, Any]] | None:
-        if not self._model_path.exists() or "outcome" not in self._log:
+        """The model and the `outcome` of training.json, if the run has ended."""
+        if not self._is_finished(self._log):
             return None
         if is_own(self._checkpoint_path, _is_checkpoint):  # the run was killed at its very end
             self._checkpoint_path.unlink()
@@ -74,8 +78,8 @@ class RunFolder:
     def resume(self) -> dict[str, Any] | None:
         """The last checkpoint, if there is one. From here on the folder belongs to these settings."""
         models = [self._model_path, self._last_good_path]
-        files = [self._log_path, self._checkpoint_path, *models, *map(record_path, models)]
-        remove_scratch(self.path, [file.name for file in files])
+        paths = [self._log_path, self._checkpoint_path, *models, *map(record_path, models)]
+        remove_scratch(self.path, [path.name for path in paths])
         write_json(self._log_path, self._log)
         return read_state(self._checkpoint_path) if self._checkpoint_path.exists() else None
 
@@ -93,15 +97,14 @@ class RunFolder:
     @rank_zero_only
     def finish(self, model: Classifier, outcome: dict[str, Any]) -> None:
         self._wait()
-        # The outcome first, so that a model without one is never this run's.
+        # The outcome first, so that a model file with no outcome is known to come from another run.
         write_json(self._log_path, self._log | {"outcome": outcome})
         model.save(self._model_path)
         self._checkpoint_path.unlink(missing_ok=True)
 
     def _wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        if self._writing:
+            self._writing.result()
 
 
 def _is_log(path: Path) -> bool:
@@ -110,8 +113,7 @@ def _is_log(path: Path) -> bool:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    state = read_state(path)
-    return isinstance(state, dict) and {"weights", "optimiser", "history", "best"} <= state.keys()
+    return bool({"weights", "optimiser", "history", "best"} <= read_state(path).keys())
 
 
 def _is_record(path: Path) -> bool:

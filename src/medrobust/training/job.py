@@ -1,7 +1,7 @@
 """One model to train: from a method's name and the data to a finished Classifier."""
 
 import copy
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,36 +22,42 @@ from medrobust.models.classifier import Classifier, from_file
 from medrobust.models.storage.file import weights_digest
 from medrobust.models.storage.fingerprint import UnknownModelError, fingerprint
 from medrobust.models.storage.record import Record
-from medrobust.objectives import OBJECTIVES, Nominal, Objective
+from medrobust.objectives import Nominal, Objective
 from medrobust.objectives.certified.base import CertifiedLoss
 from medrobust.progress import Progress
 from medrobust.threats import Threat
 from medrobust.training.folder import RunFolder
-from medrobust.training.loop import DivergedError, Trainer
-from medrobust.training.methods import resolve_method
+from medrobust.training.loop import Trainer
+from medrobust.training.methods import objective_class, training_threat
 from medrobust.training.recipe import Choices, Recipe, make_recipe
 
 
-class Trained(NamedTuple):
+class TrainingResult(NamedTuple):
     model: Classifier
     history: list[dict[str, Any]]
+    """Each epoch's metrics."""
     chosen_epoch: int
+    """Counted from 1."""
 
     @property
     def collapsed(self) -> bool:
         return bool(self.history[self.chosen_epoch - 1]["collapsed"])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
+    """Everything that decides which model a training run gives. Make one with `plan`."""
+
     method: str
     threat: Threat
     splits: Splits
     recipe: Recipe
     seed: int
     fast: bool
-    start: "Classifier | Job | None" = None
-    """The trained model to build on, or the job that makes it."""
+    start: Classifier | None
+    """The trained model to go on from."""
+    teacher: "Job | None" = None
+    """The job that trains such a model first, for a method that needs one and was given none."""
 
     @classmethod
     def plan(
@@ -68,42 +74,45 @@ class Job:
         start: Classifier | None = None,
     ) -> "Job":
         """`method` may name its own ball, as in `arub:l1`. Every setting is checked here, before any work."""
-        name, threat = resolve_method(method, threat, preset)
+        name, objective = method.partition(":")[0], objective_class(method)
+        threat = training_threat(method, threat, preset)
         require_positive_class(data.classes, data.positive)
         if not 0 <= seed < 2**63:
             raise InputError(f"The seed must be a whole number from 0 to 2^63, not {seed}.")
         splits = make_splits(data, seed, resplit=resplit)
-        kind, first = OBJECTIVES[name], None
         if start is not None:
             if choices.get("arch") not in (None, start.arch):
                 raise InputError(f"The model to start from is a {start.arch}, so --arch cannot be {choices['arch']}.")
             choices = {**choices, "arch": start.arch}
-        elif kind.keeps == "model":
+        elif objective.freezes == "model":
             raise InputError(f"The method {name} needs a trained model to work on: give it with --from.")
-        elif kind.has_teacher:
-            first = cls("nominal", Threat(0.0), splits, make_recipe(preset, splits.train, choices, Nominal), seed, fast)
-        job = cls(name, threat, splits, make_recipe(preset, splits.train, choices, kind), seed, fast, start or first)
-        job.rehearse()
+        recipe = make_recipe(preset, splits.train, choices, objective)
+        job = cls(method=name, threat=threat, splits=splits, recipe=recipe, seed=seed, fast=fast, start=start)
+        job._dry_run()
+        if objective.has_teacher and start is None:
+            recipe = make_recipe(preset, splits.train, choices, Nominal)
+            return replace(job, teacher=replace(job, method="nominal", threat=Threat(0.0), recipe=recipe))
         return job
 
-    def rehearse(self) -> None:
-        """Refuse a network that the method cannot train, before any download or training."""
+    def _dry_run(self) -> None:
+        """Refuse bad options, and a network that a certified method cannot bound, before any download or training."""
         if isinstance(objective := self.objective(), CertifiedLoss):
             with seeded(self.seed, torch.device("cpu")):
-                model = self.start if isinstance(self.start, Classifier) else self._new_model(pretrained=False)
+                model = self.start or self._initial_model(pretrained=False)
                 try:
-                    objective.bind(model, self._learned_from.train.images(slice(2), next(model.parameters()).device))
+                    objective.bind(model, self._fit_splits.train.images(slice(2), next(model.parameters()).device))
                 except UnboundableError as error:
                     advice = f" Try --arch {objective.architecture}." if objective.architecture else ""
                     raise InputError(f"{self.method} cannot train {self.recipe.arch}. {error}{advice}") from error
 
     @property
     def is_grey(self) -> bool:
-        """Whether the network has three channels for grey images, which can only change in grey."""
+        """Whether the network has three channels for grey images. A perturbation must then be grey too."""
         return self.splits.train.channels == 3 and not self.splits.train.store.has_colour
 
     @property
-    def _learned_from(self) -> Splits:
+    def _fit_splits(self) -> Splits:
+        """The splits as the training loop gets them: grey images have one channel."""
         if not self.is_grey:
             return self.splits
         train, val = (replace(part, channels=1) for part in (self.splits.train, self.splits.val))
@@ -111,10 +120,11 @@ class Job:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """As training.json stores them. A run resumes only if they are all the same."""
         train, val, _ = self.splits
         threat = {"eps": float(self.threat.eps), "norm": self.threat.norm}
         data = {"size": train.size, "positive": train.positive, "data": f"{train.digest[:16]}{val.digest[:16]}"}
-        if isinstance(self.start, Classifier):
+        if self.start:
             data["start"] = _file_digest(self.start)[:16]
         if self.is_grey:
             data["grey"] = True
@@ -134,46 +144,40 @@ class Job:
     def objective(self) -> Objective:
         given = {"weight": self.recipe.bound_weight, "temper": self.recipe.temper, "rivals": self.recipe.rivals}
         options = {name: value for name, value in given.items() if value is not None}
-        return OBJECTIVES[self.method](self.threat, fast=self.fast, **options)
+        return objective_class(self.method)(self.threat, fast=self.fast, **options)
 
     def run(
         self, out: Path | None, device: torch.device, progress: Progress, title: str, call: object = None
-    ) -> Trained:
-        """With `out`, the same job goes on from its last checkpoint there, or just loads its finished model.
+    ) -> TrainingResult:
+        """Train, and return the model on the CPU.
 
-        The model comes back on the CPU.
+        With `out`, the same job resumes from its last checkpoint there, or loads its finished model.
         """
-        if out and isinstance(self.start, Classifier):
-            _require_file_holds(self.start)
+        if out and self.start:
+            _require_storable(self.start)
         parallel.require_same("data or settings", self.settings)
-        with locked(out), RunFolder(out, self.settings, call) if out else nullcontext() as folder:
+        with locked(out), closing(RunFolder(out, self.settings, call)) if out else nullcontext() as folder:
             if finished := folder and folder.finished():
                 progress.say(f"{title}: already trained")
-                trained = Trained(finished[0], **finished[1])
+                trained = TrainingResult(finished[0], **finished[1])
             else:
                 trained = self._train(folder, device, progress, title)
         if trained.collapsed:
             progress.warn(f"{title} collapsed: it gives nearly every image the same class. Try a smaller ε.")
         return trained
 
-    def _train(self, folder: RunFolder | None, device: torch.device, progress: Progress, title: str) -> Trained:
+    def _train(self, folder: RunFolder | None, device: torch.device, progress: Progress, title: str) -> TrainingResult:
         start = self.start
-        if isinstance(start, Job):
-            start = start.run(
-                folder.path / start.method if folder else None, device, progress, f"{title}, first model"
-            ).model
+        if self.teacher:
+            out = folder.path / self.teacher.method if folder else None
+            start = self.teacher.run(out, device, progress, f"{title}, first model").model
         with seeded(self.seed, device):
             model, objective = self.new_model(start).to(device), self.objective()
-            objective.bind(model, self._learned_from.train.images(slice(2), device))
+            objective.bind(model, self._fit_splits.train.images(slice(2), device))
         trainer = Trainer(model, objective, self.recipe, device, fast=self.fast)
         try:
             with torch.enable_grad():
-                outcome = trainer.fit(self._learned_from, self.seed, folder, progress, title)
-        except DivergedError as error:
-            advice = "Try a lower --learning-rate."
-            if folder and error.epoch > 1:
-                advice = f"The model before it is {folder.keep_last_good(model)}. {advice[:-1]}, in another folder."
-            raise InputError(f"{title}: the loss diverged in epoch {error.epoch}. {advice}") from None
+                outcome = trainer.fit(self._fit_splits, self.seed, folder, progress, title)
         except torch.OutOfMemoryError:
             # A smaller batch would train another model, so that is the user's choice.
             raise InputError(f"{title}: the device ran out of memory. Lower --batch-size or --size.") from None
@@ -181,25 +185,21 @@ class Job:
         model.cpu().to(memory_format=torch.contiguous_format).requires_grad_().eval()
         if folder:
             folder.finish(model, outcome)
-        return Trained(model, **outcome)
+        return TrainingResult(model, **outcome)
 
     def new_model(self, start: Classifier | None = None) -> Classifier:
+        """The model to train: a new one or a copy of `start`, with a record of the images that it will have seen."""
+        if start and objective_class(self.method).freezes == "model":
+            return copy.deepcopy(start).requires_grad_(False)
+        model = copy.deepcopy(start).requires_grad_() if start else self._initial_model(self.recipe.pretrained)
         # The validation images chose the epoch, so they are no fairer a test than the training images.
-        record = Record.of(self.splits.train, self.splits.val)
-        if start is None:
-            model = self._new_model(pretrained=self.recipe.pretrained)
-            model.record = record
-        else:
-            learns = OBJECTIVES[self.method].keeps != "model"
-            model = copy.deepcopy(start).requires_grad_(learns)
-            if learns:
-                model.record = record.after(start.record)
-        if OBJECTIVES[self.method].keeps != "model":
-            saw_test = any(part.rows.split.eq("test").any() for part in (self.splits.train, self.splits.val))
-            model.split_used = "redrawn" if saw_test else model.split_used or "kept"
+        seen = self.splits.train, self.splits.val
+        model.record = Record.of(*seen).after(start.record) if start else Record.of(*seen)
+        saw_test = any(part.rows.split.eq("test").any() for part in seen)
+        model.split_used = "redrawn" if saw_test else model.split_used or "kept"
         return model
 
-    def _new_model(self, *, pretrained: bool) -> Classifier:
+    def _initial_model(self, pretrained: bool) -> Classifier:
         train = self.splits.train
         model = Classifier(
             self.recipe.arch,
@@ -218,14 +218,14 @@ class Job:
 
 
 def _file_digest(model: Classifier) -> str:
-    """Of all that a model hands on to one that is trained from it."""
+    """A digest of all that a model passes on to one that is trained from it: settings, weights and record."""
     settings, weights, attachments, record = model.as_file()
     learned = record and (sorted(record.digests), sorted(record.groups), record.is_complete)
     return digest(ascii([settings, weights_digest(weights), weights_digest(attachments), learned]).encode())
 
 
-def _require_file_holds(model: Classifier) -> None:
-    """Else the saved model would not be the one that was trained, and no later call could tell what it came from."""
+def _require_storable(model: Classifier) -> None:
+    """Refuse a model that changes when it is saved and loaded, since the saved model would not be the trained one."""
     with suppress(UnknownModelError, RuntimeError):
         if fingerprint(model) == fingerprint(from_file(model.as_file()).to(model.mean.dtype)):
             return

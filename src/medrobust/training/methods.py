@@ -1,6 +1,6 @@
-"""What a method's name implies: its ball, its options, and the images that it takes."""
+"""What follows from a method's name: its threat, its options, and the image size."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from medrobust.auditing.inputs.selection import prepared_for_model, with_classes
@@ -14,35 +14,37 @@ from medrobust.threats import Threat
 from medrobust.training.recipe import THESIS_EPS, THESIS_SIZE
 
 
-def resolve_method(method: str, threat: Threat | None, preset: str) -> tuple[str, Threat]:
-    name, _, norm = method.partition(":")
-    require_choice("method", name, OBJECTIVES)
-    if threat is None and preset == "thesis":
-        threat = Threat(THESIS_EPS)
-    if not OBJECTIVES[name].is_robust:
-        return name, Threat(0.0, norm or "linf")
-    if threat is None or not threat.eps > 0:
+def objective_class(method: str) -> type[Objective]:
+    """For a method's name, which may end in a norm, as in `arub:l1`."""
+    require_choice("method", name := method.partition(":")[0], OBJECTIVES)
+    return OBJECTIVES[name]
+
+
+def training_threat(method: str, threat: Threat | None, preset: str) -> Threat:
+    """What the method trains against. A norm after its name overrides the threat's."""
+    objective, (name, _, norm) = objective_class(method), method.partition(":")
+    if not objective.is_robust:
+        return Threat(0.0, norm or Threat.norm)
+    threat = threat or Threat(THESIS_EPS if preset == "thesis" else 0.0)
+    if not threat.eps > 0:
         raise InputError(f"The method {name} needs an ε above zero to train against, such as --eps 1/255.")
-    own = OBJECTIVES[name].norm
-    if own and (norm or threat.norm) != own and (norm or threat.norm != "linf"):  # L∞ is what no choice looks like
-        raise InputError(f"The method {name} works only in the {own} ball. Write {name}:{own}.")
-    threat = Threat(float(threat.eps), own or norm or threat.norm)
+    # The default ball counts as no choice, so it gives way to the method's own.
+    implied = objective.norm if threat.is_in(Threat.norm) else None
+    threat = Threat(float(threat.eps), norm or implied or threat.norm)
+    if not threat.is_in(objective.norm):
+        raise InputError(f"The method {name} works only in the {objective.norm} ball. Write {name}:{objective.norm}.")
     threat.require_plausible()
-    return name, threat
+    return threat
 
 
-def options_lacking(methods: Iterable[str], choices: Mapping[str, object]) -> list[str]:
+def options_lacking(methods: Collection[str], choices: Mapping[str, object]) -> list[str]:
     """The given options that belong to some method, but to none of these."""
-    names = [method.partition(":")[0] for method in methods]
-    for name in names:
-        require_choice("method", name, OBJECTIVES)
-    given = [option for option, value in choices.items() if value is not None]
-    return [option for option in given if (owners := _methods_with(option)) and not set(owners) & set(names)]
+    taken = {option for method in methods for option in objective_class(method).options}
+    return [name for name, value in choices.items() if value is not None and name not in taken and _methods_with(name)]
 
 
-def require_options(methods: Iterable[str], choices: Mapping[str, object]) -> None:
+def require_options(methods: Collection[str], choices: Mapping[str, object]) -> None:
     """Refuse an option that none of the methods would use."""
-    methods = list(methods)
     if methods and (lacking := options_lacking(methods, choices)):
         raise InputError(
             f"--{lacking[0].replace('_', '-')} is not an option of {' or '.join(methods)}. "
@@ -51,22 +53,20 @@ def require_options(methods: Iterable[str], choices: Mapping[str, object]) -> No
 
 
 def _methods_with(option: str) -> list[str]:
-    return [name for name, kind in OBJECTIVES.items() if option in kind.options]
+    return [name for name, objective in OBJECTIVES.items() if option in objective.options]
 
 
 def prepared_for(preset: str, method: str, data: Dataset, start: Classifier | None, progress: Progress) -> Dataset:
-    """At the size that the start, the method or the preset calls for. The last two give way to the user's choice."""
+    """The data at the size of the model `start`. Without one, at the size that the user chose, or `default_size`."""
     if start is not None:
         if data.size_was_chosen and data.size != start.size:
             raise InputError(f"The model to start from takes {start.size} px, so the size cannot be {data.size}.")
-        return replace(
-            with_classes(prepared_for_model(data, start, progress), start.classes),
-            positive=start.positive,
-        )
+        return replace(with_classes(prepared_for_model(data, start, progress), start.classes), positive=start.positive)
     size = data.size if data.size_was_chosen else default_size(preset, method, data.size)
     return prepared_as(data, size, 3 if preset == "thesis" else data.channels, data.window, progress)
 
 
-def default_size(preset: str, method: str, own: int) -> int:
-    size = THESIS_SIZE if preset == "thesis" else own
-    return min(size, OBJECTIVES.get(method.partition(":")[0], Objective).largest_size or size)
+def default_size(preset: str, method: str, data_size: int) -> int:
+    """The thesis's image size or the data's, but no more than the method can afford."""
+    size = THESIS_SIZE if preset == "thesis" else data_size
+    return min(size, OBJECTIVES.get(method.partition(":")[0], Objective).max_image_size or size)

@@ -1,4 +1,4 @@
-"""How a model is trained: the settings, the presets behind them, and the schedules they imply."""
+"""The hyperparameters of a training run, their presets, and the schedules of the learning rate and of ε."""
 
 import math
 from dataclasses import dataclass
@@ -8,8 +8,7 @@ from medrobust.data.batches import AUGMENTATIONS
 from medrobust.data.dataset import Dataset
 from medrobust.errors import InputError, require_choice, require_positive
 from medrobust.models.architectures import WITHOUT_WEIGHTS, default_architecture
-from medrobust.objectives import Objective
-from medrobust.objectives.base import TrainingDefaults
+from medrobust.objectives.base import Objective, TrainingDefaults
 
 PRESETS = ("default", "thesis")
 THESIS_SIZE = 223
@@ -18,7 +17,7 @@ THESIS_EPS = 0.001
 _MANY_IMAGES = 10_000
 _RAMP_SHARE = 0.4
 _HOT_START_SHARE = 0.3
-_THESIS_PACE = TrainingDefaults(most_epochs=10, rate=0.01, pretrained_rate=0.01, grey_augment="none")
+_THESIS_DEFAULTS = TrainingDefaults(max_epochs=10, lr=0.01, pretrained_lr=0.01, grey_augment="none")
 
 
 class Choices(TypedDict, total=False):
@@ -35,8 +34,10 @@ class Choices(TypedDict, total=False):
     rivals: int | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """Every hyperparameter of one run. The fields' names are keys of training.json."""
+
     preset: str
     arch: str
     pretrained: bool
@@ -60,44 +61,50 @@ class Recipe:
     def is_thesis(self) -> bool:
         return self.preset == "thesis"
 
-    def rate_at(self, step: int) -> float:
+    def lr_at(self, step: int) -> float:
+        """Linear warm-up and cosine decay. The thesis's rate is constant."""
         decay = 1 if self.is_thesis else (1 + math.cos(math.pi * step / self.steps)) / 2
-        rise = min(1.0, (step + 1) / (self.warm_up * self.steps)) if self.warm_up else 1
-        return self.learning_rate * decay * rise
+        warm_up = min(1.0, (step + 1) / (self.warm_up * self.steps)) if self.warm_up else 1
+        return self.learning_rate * decay * warm_up
 
     def eps_share_at(self, step: int) -> float:
+        """The ε schedule, as a share of the full ε: a linear ramp, or the thesis's first epochs at a tenth."""
         if self.is_thesis:
             return 0.1 if step // self.steps_per_epoch < round(_HOT_START_SHARE * self.epochs) else 1.0
         return min(1.0, (step + 1) / (_RAMP_SHARE * self.steps))
 
 
 def make_recipe(preset: str, train: Dataset, choices: Choices, method: type[Objective]) -> Recipe:
+    """Check the user's choices, and fill in the rest from the preset and the method's defaults."""
     require_choice("preset", preset, PRESETS)
     if unknown := set(choices) - set(Choices.__annotations__):
         raise TypeError(f"Unknown training options: {', '.join(sorted(unknown))}")
     chosen: dict[str, Any] = {name: value for name, value in choices.items() if value is not None}
-    require_positive(
-        number_of_epochs=chosen.get("epochs"),
-        batch_size=chosen.get("batch_size"),
-        learning_rate=chosen.get("learning_rate"),
-    )
+    require_positive(number_of_epochs=chosen.get("epochs"), batch_size=chosen.get("batch_size"))
+    require_positive(learning_rate=chosen.get("learning_rate"))
     thesis = preset == "thesis"
-    suited = (len(train) >= _MANY_IMAGES and method.architecture_for_many) or method.architecture
+    suited = (len(train) >= _MANY_IMAGES and method.large_architecture) or method.architecture
     arch = chosen.get("arch", suited or ("thesis-resnet18" if thesis else default_architecture(train.size)))
     pretrained = chosen.get("pretrained", True) and arch not in WITHOUT_WEIGHTS
     batch_size = min(chosen.get("batch_size", 128 if thesis else 64), len(train))
     if batch_size < 2:
         raise InputError("The batch size must be at least 2, since batch norm learns from a batch.")
     steps_per_epoch = round(len(train) / batch_size)
-    pace = _THESIS_PACE if thesis else method.pace
-    enough = min(pace.most_epochs, max(pace.least_epochs, math.ceil(pace.least_steps / steps_per_epoch)))
-    epochs = chosen.get("epochs", enough)
-    rate = chosen.get("learning_rate", pace.pretrained_rate if pretrained else pace.rate)
-    augment = chosen.get("augment", pace.colour_augment if train.store.has_colour else pace.grey_augment)
+    defaults = _THESIS_DEFAULTS if thesis else method.defaults
+    epochs = min(defaults.max_epochs, max(defaults.min_epochs, math.ceil(defaults.min_steps / steps_per_epoch)))
+    augment = chosen.get("augment", defaults.colour_augment if train.store.has_colour else defaults.grey_augment)
     require_choice("augmentation", augment, AUGMENTATIONS)
-    # In a study each of these applies to the methods that have it.
-    own: dict[str, Any] = {name: chosen.get(name) for name in method.options} | {
-        "warm_up": pace.warm_up,
-        "averages": pace.averages,
-    }
-    return Recipe(preset, arch, pretrained, epochs, batch_size, steps_per_epoch, rate, augment, **own)
+    return Recipe(
+        preset=preset,
+        arch=arch,
+        pretrained=pretrained,
+        epochs=chosen.get("epochs", epochs),
+        batch_size=batch_size,
+        steps_per_epoch=steps_per_epoch,
+        learning_rate=chosen.get("learning_rate", defaults.pretrained_lr if pretrained else defaults.lr),
+        augment=augment,
+        warm_up=defaults.warm_up,
+        averages=defaults.averages,
+        # In a study, each method takes only the options that it has.
+        **{name: chosen[name] for name in method.options if name in chosen},
+    )

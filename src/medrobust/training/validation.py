@@ -1,7 +1,6 @@
-"""Scoring each epoch on validation data, the only data that model choice sees."""
+"""Scoring each epoch on validation data, the only data that model selection sees."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +20,11 @@ from medrobust.models.margin import margin
 from medrobust.objectives import Objective
 from medrobust.training.recipe import Recipe
 
-# Enough steps to see through a model that resists only single steps.
+# More than one step, so that catastrophic overfitting shows.
 _ATTACK = PGD(steps=3, rel_step_size=0.5)
 _ATTACK_SHARE_OF_EPOCH = 0.06
-_LEAST_ATTACKED = 64
-_LEAST_BOUNDED = 2000
+_MIN_IMAGES_ATTACKED = 64
+_MIN_IMAGES_BOUNDED = 2000
 
 
 class Scores(NamedTuple):
@@ -34,66 +33,75 @@ class Scores(NamedTuple):
     val_loss: float
     val_accuracy: float
     val_robust: float | None
-    """Under the objective's own trial."""
+    """Robust accuracy by the objective's `val_metric`. None if it trains against no threat."""
     collapsed: bool
+    """Whether the model gives nearly every image the same class."""
 
     @property
     def merit(self) -> tuple[bool, float]:
-        """Higher is better. Clean accuracy counts too, since giving up on it is the easiest way to be robust."""
+        """For choosing an epoch: higher is better.
+
+        Clean accuracy counts too, since giving up on it is the easiest way to be robust.
+        """
         return not self.collapsed, self.val_accuracy + (self.val_robust or 0)
 
-    def row(self, trial: str) -> dict[str, float | None]:
-        row = self._asdict() | {"val_attacked": None, f"val_{trial}": self.val_robust}
-        return {name: value for name, value in row.items() if name != "val_robust"}
+    def columns(self, val_metric: str) -> dict[str, float | None]:
+        """As training.csv has them. `val_attacked` is there for every method."""
+        clean = {name: value for name, value in self._asdict().items() if name != "val_robust"}
+        return clean | {"val_attacked": None, f"val_{val_metric}": self.val_robust}
+
+    def describe(self, val_metric: str) -> str:
+        robust = "" if self.val_robust is None else f", {val_metric} {self.val_robust:.1%}"
+        return f"validation {self.val_accuracy:.1%}{robust}{'  (one class)' if self.collapsed else ''}"
 
 
 class Validator:
+    """Measures clean accuracy on all validation images, and robust accuracy at full ε on an affordable subset."""
+
     def __init__(
         self, data: Dataset, objective: Objective, recipe: Recipe, device: torch.device, *, fast: bool
     ) -> None:
         self._data, self._device, self._batch_size = data, device, recipe.batch_size // parallel.world_size()
-        self._objective, self._threat = objective, objective.threat if objective.is_robust else None
+        self._objective, self._threat = objective, objective.threat
         epoch_passes = recipe.steps_per_epoch * recipe.batch_size * objective.passes
-        affordable = max(_LEAST_ATTACKED, int(_ATTACK_SHARE_OF_EPOCH * epoch_passes / (_ATTACK.passes + 1)))
-        if objective.trial != "attacked":  # these cost less than learning from the image would
-            affordable = max(affordable, _LEAST_BOUNDED)
+        affordable = max(_MIN_IMAGES_ATTACKED, int(_ATTACK_SHARE_OF_EPOCH * epoch_passes / (_ATTACK.passes + 1)))
+        if objective.val_metric != "attacked":  # such a check costs less than a training step on the image
+            affordable = max(affordable, _MIN_IMAGES_BOUNDED)
         with seeded(0, device):  # the same images each epoch, so that epochs compare
             picked = np.unique(balanced_order(data.labels, affordable).numpy())
-        self._tried = data if affordable >= len(data) else data.subset(picked)
-        passes = len(data) + (len(self._tried) * _ATTACK.passes if self._threat else 0)
-        self._freezer = InferenceOptimiser(fast=fast, planned_passes=recipe.epochs * passes / recipe.batch_size)
+        self._subset = data if affordable >= len(data) else data.subset(picked)
+        passes = len(data) + (len(self._subset) * _ATTACK.passes if objective.is_robust else 0)
+        self._inference = InferenceOptimiser(fast=fast, planned_passes=recipe.epochs * passes / recipe.batch_size)
 
     @torch.no_grad()
     def score(self, model: nn.Module) -> Scores:
-        data, robust = self._data, None
-        with self._freezer.freeze(model, data.images(slice(self._batch_size), self._device)) as net:
-            scores = self._over(data, lambda rows: net(data.images(rows, self._device)))
-            if self._threat:
-                held = self._over(self._tried, partial(self._survives, model, net))
-                robust = balanced_accuracy(held.numpy(), self._tried.labels.numpy())
-        labels = data.labels
-        weights = 1 / labels.bincount(minlength=scores.shape[1]).clamp_min(1).to(scores.dtype)
+        labels, robust = self._data.labels, None
+        with self._inference.freeze(model, self._data.images(slice(self._batch_size), self._device)) as net:
+            logits = self._map_batches(self._data, lambda x, _: net(x))
+            if self._objective.is_robust:
+                survived = self._map_batches(self._subset, lambda x, y: self._survives(model, net, x, y))
+                robust = balanced_accuracy(survived.numpy(), self._subset.labels.numpy())
+        class_weights = 1 / labels.bincount(minlength=logits.shape[1]).clamp_min(1).to(logits.dtype)
         return Scores(
-            float(F.cross_entropy(scores, labels, weights)),
-            balanced_accuracy((margin(scores, labels) > 0).numpy(), labels.numpy()),
-            robust,
-            has_collapsed(scores.argmax(1).numpy(), labels.numpy()),
+            val_loss=float(F.cross_entropy(logits, labels, class_weights)),
+            val_accuracy=balanced_accuracy((margin(logits, labels) > 0).numpy(), labels.numpy()),
+            val_robust=robust,
+            collapsed=has_collapsed(logits.argmax(1).numpy(), labels.numpy()),
         )
 
-    def _survives(self, model: nn.Module, net: Frozen, rows: slice) -> Tensor:
-        assert self._threat
-        x, y = self._tried.images(rows, self._device), self._tried.labels[rows].to(self._device)
-        if self._objective.trial != "attacked":
+    def _survives(self, model: nn.Module, net: Frozen, x: Tensor, y: Tensor) -> Tensor:
+        y = y.to(self._device)
+        if self._objective.val_metric != "attacked":
             self._objective.threat = self._threat
             return self._objective.survives(model, x, y)
-        attempt = _ATTACK.search(net, x, x, untargeted(y), self._threat, stop_early=True)
-        survived = attempt.least_margin > 0
-        if survived.any():
-            survived[survived.clone()] = margin(net(attempt.points[survived]), y[survived]) > 0
+        result = _ATTACK.search(net, x, x, untargeted(y), self._threat, stop_early=True)
+        survived = result.least_margin > 0
+        if survived.any():  # the search does not score its last points
+            survived[survived.clone()] = margin(net(result.points[survived]), y[survived]) > 0
         return survived
 
-    def _over(self, data: Dataset, work: Callable[[slice], Tensor]) -> Tensor:
-        starts = range(0, len(data), self._batch_size)
-        return torch.cat(
-            list(parallel.map_over_ranks(lambda row: work(slice(row, row + self._batch_size)).cpu(), starts))
-        )
+    def _map_batches(self, data: Dataset, work: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """`work(x, y)` for all of `data`, on the CPU. Under torchrun the processes share the batches."""
+        batches = [slice(start, start + self._batch_size) for start in range(0, len(data), self._batch_size)]
+        parts = parallel.map_over_ranks(lambda s: work(data.images(s, self._device), data.labels[s]).cpu(), batches)
+        return torch.cat(list(parts))
