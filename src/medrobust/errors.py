@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 
 class InputError(ValueError):
-    """A file or setting cannot be used. The message names it and the cause."""
+    """A file or setting cannot be used. The message names it, the cause, and what to do next."""
 
 
 def require_choice(what: str, value: str, choices: Collection[str]) -> None:

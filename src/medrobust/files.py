@@ -6,7 +6,7 @@ import os
 import pickle
 import uuid
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -39,9 +39,9 @@ def require_own(path: Path, recognise: Callable[[Path], object]) -> None:
 
 def require_folder(path: Path) -> None:
     """Refuse if a file is in the way of this folder, which need not exist yet."""
-    for place in (path, *path.parents):
-        if os.path.lexists(place) and not place.is_dir():
-            raise InputError(f"{place} is a file, not a folder. Choose another folder for --out, or move the file.")
+    for folder in (path, *path.parents):
+        if os.path.lexists(folder) and not folder.is_dir():
+            raise InputError(f"{folder} is a file, not a folder. Choose another folder for --out, or move the file.")
 
 
 def scratch_path(path: Path) -> Path:
@@ -49,7 +49,7 @@ def scratch_path(path: Path) -> Path:
 
 
 def remove_scratch(folder: Path, names: Iterable[str]) -> None:
-    """What a killed run left of the files with these names or patterns. The folder must be locked."""
+    """Delete the half-written files of a killed run, by their final names or patterns. The folder must be locked."""
     for name in names:
         for scratch in folder.glob(f".{name}.{'[0-9a-f]' * 8}.part"):
             scratch.unlink()
@@ -91,6 +91,26 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}") from error
+
+
+def read_run_record(path: Path, newest_version: int) -> dict[str, Any]:
+    """The content of a run.json or a training.json, whose `format_version` must be one that this code can read."""
+    record = read_json(path)
+    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+        raise InputError(f"{path} was not written by medrobust.")
+    if record["format_version"] > newest_version:
+        raise InputError(f"{path} was written by a newer medrobust. Upgrade to read it.")
+    return record
+
+
+def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A phrase for each setting that differs. One that is missing counts as None."""
+    pairs = {name: (before.get(name), now.get(name)) for name in (*now, *before)}
+    return [
+        f"another {name}" if isinstance(old, dict) or isinstance(new, dict) else f"{name} was {old}, now {new}"
+        for name, (old, new) in pairs.items()
+        if old != new
+    ]
 
 
 def write_state(path: Path, state: object) -> None:

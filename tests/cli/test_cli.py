@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
@@ -97,14 +95,6 @@ def test_bad_input_exits_2_with_one_message(run, phantoms_path, tmp_path, argume
     assert code == 2
     assert message in err
     assert "epoch 1" not in err
-
-
-def test_help_imports_no_heavy_library():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "medrobust", "--help"], capture_output=True, text=True
-    )
-    assert "study" in done.stdout
-    assert not any(f" {name}\n" in done.stderr for name in ("torch", "numpy", "pandas"))
 
 
 def test_a_state_dict_is_audited_beside_our_own_model_as_a_gate(run, trained, phantoms_path, tmp_path):

@@ -65,6 +65,23 @@ def test_users_text_stays_text(trained, phantoms, tmp_path):
     assert HOSTILE in page.text
     row = list(csv.DictReader((tmp_path / "images.csv").read_text().splitlines()))[1]
     assert (row["model"], row["image"], row["label"]) == (f"'{HOSTILE}", "'@test/1", f"'{HOSTILE}")
+    notebook = Page(result._repr_html_())
+    assert "script" not in notebook.tags
+    assert HOSTILE in notebook.text
+
+
+def test_a_result_prints_its_figures_and_cautions(trained, phantoms, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    name = "[bold]:smile:"
+    result = attack_only(trained, phantoms, "4/255", name=name)
+    clean, attacked = result.summary.query("metric == 'balanced_accuracy' and test in ('clean', 'worst')").value
+    capsys.readouterr()
+    for text in (repr(result), str(result), Page(result._repr_html_()).text):
+        assert all(part in text for part in (name, f"{100 * clean:.1f} (", f"{100 * attacked:.1f} (", "4 grey levels"))
+        assert "These images are synthetic" in text
+        assert "\x1b" not in text
+        assert not any(image in text for image in result.images.image)
+    assert not capsys.readouterr().out
 
 
 def test_a_collapsed_model_is_flagged_and_never_best(trained, phantoms):

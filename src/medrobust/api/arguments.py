@@ -1,6 +1,9 @@
-"""The several ways in which users may write an argument."""
+"""The arguments of the public functions: the ways in which users may write them, and all of a call's by name."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
@@ -8,8 +11,26 @@ from medrobust.data.dataset import Dataset
 from medrobust.errors import InputError
 from medrobust.threats import parse_eps
 
+P = ParamSpec("P")
+R = TypeVar("R")
+Arguments = dict[str, Any]
 Eps = float | str
 Device = str | torch.device | None
+
+
+def pass_arguments(function: Callable[Concatenate[Arguments, P], R]) -> Callable[P, R]:
+    """Fill the function's first parameter, which callers do not see, with all of its other arguments by name."""
+    signature = inspect.signature(function)
+    public = signature.replace(parameters=list(signature.parameters.values())[1:])
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        bound = public.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return function(bound.arguments, *args, **kwargs)
+
+    wrapper.__signature__ = public  # type: ignore[attr-defined]
+    return wrapper
 
 
 def require_dataset(data: Dataset) -> Dataset:

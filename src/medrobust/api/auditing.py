@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from medrobust.api.arguments import Device, Eps, class_name, each, eps_list, names
+from medrobust.api.arguments import Arguments, Device, Eps, class_name, each, eps_list, names
 from medrobust.api.result import Result, finish
 from medrobust.auditing.config import AuditConfig, chosen_attacks
 from medrobust.auditing.inputs.eval_set import Data
@@ -16,7 +16,7 @@ from medrobust.auditing.tables.requirements import Requirement
 from medrobust.devices import choose_device
 from medrobust.progress import Progress
 from medrobust.runs.call import describe_call
-from medrobust.runs.folder import claimed
+from medrobust.runs.folder import lock_run_dir
 
 
 def audit(
@@ -52,31 +52,86 @@ def audit(
     fast: bool = True,
     progress: bool | None = None,
 ) -> Result:
-    """Attack a model that takes images in [0, 1], at each ε, and prove what is left. The model is unchanged.
+    """Attack a model at each ε, and prove what can be proved of the images that survive. The model is unchanged.
 
-    `model` may be several by name, which are compared on the same patients. `data` is a Dataset, whose test split is
-    used if it has one, or a pair of tensors (images, labels). With `out`, the results are saved there, and the same
-    call goes on from where it stopped. docs/auditing.md explains the options.
+    Each image gets a verdict at each ε: "wrong", "broken", "proved" or "open". The true robust accuracy lies between
+    the share that is proved and the share that is proved or open.
+
+    Args:
+        model: A module from images in [0, 1] to logits or probabilities. Several, in a dictionary by name, are
+            compared on the same patients.
+        data: A Dataset, whose test split is used if it has one, or a pair of tensors (images, labels). Labels of the
+            shape (images, labels) make a multi-label audit.
+        eps: The radii to attack with, as 0.004, "1/255", "0.001,1/255" or a list. Pixels run from 0 to 1.
+        norm: The ball that the perturbation lies in: "linf", "l2" or "l1".
+        attacks: Names from `medrobust.attacks.ATTACKS`, as "A,B" or a list. "NAME:CLASS" is a targeted attack.
+            Default: "standard", the ensemble of FGSM, PGD, FMN, APGD and Square.
+        quick: Attack with PGD alone. Its figures may be too good.
+        surrogate: The model on which the attack "transfer" finds its perturbations.
+        steps: Steps of each PGD or BIM attack.
+        budget: Seconds for proofs, for each model. 0 skips them. Default: 0.1 an image, and at least 30.
+        iterations: In place of `budget`: steps of the search for proofs, so that every run proves the same.
+        smooth: Also certify the classifier by randomised smoothing, with Gaussian noise of this σ.
+        smooth_samples: Noisy copies of each image, for `smooth`.
+        outputs: What the model returns: "logits", "probabilities", or "auto" to find out.
+        output_index: The one output to audit, of a multi-label model.
+        classes: The names of the classes, in the order of the model's outputs. Default: the model's or the data's.
+        positive: The class that is the disease. Default: the model's or the data's.
+        threshold: The positive class's probability above which it is the answer: one for all, or one for each model
+            or label. Default: the highest score wins.
+        sensitivity: In place of `threshold`: fit one to this sensitivity, on validation images that are not audited.
+        groups: Each image's patient, for tensors. The confidence intervals allow for several images of one patient.
+        by: Subgroups to report: columns of the label table, or for tensors `{"site": values}`.
+        require: Requirements, such as "sensitivity@1/255>=0.8", that decide `Result.passed`. Their ε join `eps`.
+        export: Keep the adversarial images that differ by whole grey levels. They are saved as PNG files.
+        name: What the tables call a single model.
+        batch_size: Images in a batch. Default: what suits their size and the device.
+        out: The folder to save the results and the report to. The same call resumes from the work saved there.
+        replace: If `out` holds the results of other settings, move them to `earlier/` in it. Else they are refused.
+        seed: Seeds every random choice.
+        device: Where to compute, such as "cpu" or "cuda:1". Default: a GPU, if there is one.
+        fast: False turns the engine off, and runs plain float32 PyTorch.
+        progress: Whether to show progress. Default: on a terminal or in a notebook.
+
+    Returns:
+        The result tables, with the verdict on each image.
+
+    Raises:
+        InputError: If a setting, the model or the data cannot be used, or `out` holds another run or is in use.
+        SoundnessError: If an image is both proved and broken, which is a fault in medrobust.
     """
     eps = eps_list(eps)
-    call = describe_call("audit", locals())
+    # Listed by hand, since `pass_arguments` would put one more frame under every attack's traceback.
+    inputs = {"model": model, "name": name, "surrogate": surrogate, "data": data, "groups": groups, "by": by}
+    attacking = {"eps": eps, "norm": norm, "attacks": attacks, "quick": quick, "steps": steps, "export": export}
+    proofs: Arguments = {"budget": budget, "iterations": iterations, "smooth": smooth, "smooth_samples": smooth_samples}
+    deciding = {"outputs": outputs, "output_index": output_index, "threshold": threshold, "sensitivity": sensitivity}
+    judging = {"classes": classes, "positive": positive, "require": require}
+    computing: Arguments = {"batch_size": batch_size, "seed": seed, "fast": fast}
+    call = describe_call("audit", inputs | attacking | proofs | deciding | judging | computing)
+
     requirements = [Requirement.read(text) for text in each(require)]
-    grid = [*eps, *(requirement.eps for requirement in requirements)]
-    chosen = chosen_attacks(None if attacks is None else names(attacks), quick=quick)
-    columns = by if isinstance(by, Mapping) else names(by)
-    request = Request(
-        model if isinstance(model, Mapping) else {name: model},
-        data,
-        AuditConfig(
-            grid, norm, chosen, steps, True, batch_size, seed, fast, budget, smooth, smooth_samples, export, iterations
-        ),
-        choose_device(device),
-        Progress(progress),
-        Path(out) if out else None,
-        Selection(class_name(positive), None if classes is None else names(classes), groups, columns),
-        Reading(outputs, output_index, threshold, sensitivity),
-        requirements,
-        surrogate,
+    config = AuditConfig(
+        eps=[*eps, *(requirement.eps for requirement in requirements)],
+        norm=norm,
+        attacks=chosen_attacks(None if attacks is None else names(attacks), quick=quick),
+        steps=steps,
+        export=export,
+        **proofs | computing,
     )
-    with claimed(request.out, call, replace=replace):
-        return finish([request.run()], {"call": call}, request.out)
+    columns = by if isinstance(by, Mapping) else names(by)
+    order = None if classes is None else names(classes)
+    request = Request(
+        models=model if isinstance(model, Mapping) else {name: model},
+        data=data,
+        settings=config,
+        device=choose_device(device),
+        progress=Progress(progress),
+        out=Path(out) if out else None,
+        selection=Selection(positive=class_name(positive), classes=order, groups=groups, by=columns),
+        reading=Reading(outputs=outputs, output_index=output_index, threshold=threshold, sensitivity=sensitivity),
+        requirements=requirements,
+        surrogate=surrogate,
+    )
+    with lock_run_dir(request.out, call, replace=replace):
+        return finish(request.run(), {"call": call}, request.out)

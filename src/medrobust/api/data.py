@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from medrobust.api.arguments import class_name, each, require_dataset
+from medrobust.api.arguments import Arguments, class_name, each, pass_arguments, require_dataset
 from medrobust.data import loading
 from medrobust.data.dataset import Dataset
 from medrobust.data.options import SourceOptions, Window
@@ -17,7 +17,9 @@ from medrobust.report.inventory import columns_taken, inventory
 from medrobust.training.recipe import PRESETS
 
 
+@pass_arguments
 def load_dataset(
+    arguments: Arguments,
     path: str | Path,
     *,
     size: int | None = None,
@@ -65,14 +67,27 @@ def load_dataset(
         unseen: States that an audited model with no training record has learned from none of this data.
         progress: Whether to show progress. Default: on a terminal or in a notebook.
         warn: Whether to print warnings and the columns taken. The Dataset holds them either way.
+
+    Returns:
+        The images with their labels, groups and declared splits.
+
+    Raises:
+        InputError: If a file, a row or an option cannot be used, or it is unclear which column to take.
     """
-    given = dict(locals(), path=str(path))
-    del given["progress"], given["warn"]
     require_choice("preset", preset, PRESETS)
-    rules, split_rules = _rules(map), _rules(split_map)
-    columns = image_column, label_column, group_column
     options = SourceOptions(
-        images, *columns, sheet, each(where), rules, uncertain, dataset, preset == "thesis", split_column, split_rules
+        images=images,
+        image_column=image_column,
+        label_column=label_column,
+        group_column=group_column,
+        split_column=split_column,
+        split_map=_rules(split_map),
+        sheet=sheet,
+        where=each(where),
+        map=_rules(map),
+        uncertain=uncertain,
+        dataset=dataset,
+        as_in_thesis=preset == "thesis",
     )
     reporter = Progress(progress, warns=warn)
     data = loading.load(
@@ -87,10 +102,12 @@ def load_dataset(
     )
     if warn and data.source.taken:
         reporter.say(columns_taken(data))
-    paths = {name: Path(given[name]).absolute() for name in ("path", "images") if given[name]}
-    # What is not a file is the name of a data set.
-    given |= {name: path for name, path in paths.items() if path.exists()}
-    return replace(data, unseen=unseen, opened=given | {"map": list(rules), "split_map": list(split_rules)})
+    opened = {name: value for name, value in arguments.items() if name not in ("progress", "warn")}
+    opened |= {"path": str(path), "map": list(options.map), "split_map": list(options.split_map)}
+    for name in ("path", "images"):
+        if opened[name] and Path(opened[name]).exists():  # what is not a file is the name of a data set
+            opened[name] = Path(opened[name]).absolute()
+    return replace(data, unseen=unseen, opened=opened)
 
 
 def reopen_dataset(opened: dict[str, Any], progress: bool | None) -> Dataset:
@@ -114,7 +131,19 @@ def _rules(given: str | Sequence[str] | Mapping[Any, str] | None) -> tuple[str, 
 
 
 def check(data: Dataset, out: str | Path | None = None) -> dict[str, Any]:
-    """The counts, columns, groups, splits and problems of a data set. With `out`, it draws contact-sheet.png there."""
+    """Count a data set, and list its problems.
+
+    Args:
+        data: From `load_dataset`. With `skip_bad=True` there, the files that cannot be used are listed here.
+        out: A folder to draw contact-sheet.png in, which shows some images of each class as a model will see them.
+
+    Returns:
+        A dictionary of `classes` and `splits` (images in each), `groups` (patients or lesions), the `columns` taken,
+        `positive`, `size`, `channels`, and the lists `problems`, `warnings` and `notes`.
+
+    Raises:
+        InputError: If `data` is not a Dataset, or a file of the user's has the contact sheet's name.
+    """
     if out is not None:
         write_contact_sheet(require_dataset(data), Path(out) / "contact-sheet.png")
     return inventory(require_dataset(data))

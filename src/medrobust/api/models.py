@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 from torch import nn
 
+from medrobust.api.arguments import Arguments, pass_arguments
 from medrobust.data.digests import digest
 from medrobust.data.images.formats import read_bytes
 from medrobust.errors import InputError
@@ -16,7 +17,9 @@ from medrobust.models.prediction import predict_files
 from medrobust.runs.call import OPENED
 
 
+@pass_arguments
 def load_model(
+    arguments: Arguments,
     path: str | Path,
     *,
     arch: str | None = None,
@@ -24,7 +27,7 @@ def load_model(
     weights: str | None = None,
     transform_input: bool | None = None,
 ) -> nn.Module:
-    """A model on the CPU, in evaluation mode.
+    """Open a model that medrobust saved, an ONNX file, or a state dict.
 
     Args:
         path: A .safetensors file that medrobust saved, a .onnx file, or a state dict.
@@ -32,6 +35,13 @@ def load_model(
         size: The side of a state dict's images, in pixels.
         weights: Which set to take from a checkpoint that holds several, such as "state_dict_ema".
         transform_input: That setting of torchvision's GoogLeNet and Inception v3, which a state dict does not hold.
+
+    Returns:
+        The model, on the CPU, in evaluation mode. It is a Classifier if medrobust saved it. Any other may need its
+        normalisation, from `Preprocessed`.
+
+    Raises:
+        InputError: If the file cannot be read, does not fit `arch`, or leaves open which weights or network to take.
     """
     path = Path(path)
     if arch is not None:
@@ -40,29 +50,29 @@ def load_model(
         raise InputError(
             f"--weights and --transform-input are for a state dict. Leave them out for {path}, or give --arch."
         )
+    elif path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin") and path.is_file():
+        raise InputError(f"{path} is read as a state dict, which needs its network's name. Give it with --arch.")
     else:
-        model = _read(path)
-    opened = {
-        "path": path.absolute(),
-        "arch": arch,
-        "size": size,
-        "weights": weights,
-        "transform_input": transform_input,
-    }
+        model = OnnxModel(path).eval() if path.suffix.lower() == ".onnx" else load_classifier(path)
+    OPENED[model] = arguments | {"path": path.absolute()}
     if isinstance(model, OnnxModel):
-        opened["file_digest"] = digest(read_bytes(path))  # two graphs can have the same weights
-    OPENED[model] = opened
+        OPENED[model]["file_digest"] = digest(read_bytes(path))  # two graphs can have the same weights
     return model
 
 
-def _read(path: Path) -> nn.Module:
-    if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin") and path.is_file():
-        raise InputError(f"{path} is read as a state dict, which needs its network's name. Give it with --arch.")
-    return OnnxModel(path).eval() if path.suffix.lower() == ".onnx" else load_classifier(path)
-
-
 def predict(model: nn.Module, images: str | Path | Iterable[str | Path]) -> pd.DataFrame:
-    """A row for each image file: `image`, `prediction`, and `p(CLASS)` for each class."""
+    """Classify image files, each prepared as the model's training images were.
+
+    Args:
+        model: A Classifier, from `train`, `harden` or `load_model`. It runs on the device that it is on.
+        images: One or more PNG, JPEG, TIFF, BMP or DICOM files.
+
+    Returns:
+        A row for each file: `image`, `prediction`, and the probability `p(CLASS)` of each class.
+
+    Raises:
+        InputError: If the model is not a Classifier, or a file cannot be read.
+    """
     if not isinstance(model, Classifier):
         raise InputError("Only a model that medrobust saved says how to prepare an image and name its class.")
     return predict_files(model, [Path(path) for path in ([images] if isinstance(images, str | Path) else images)])

@@ -1,7 +1,7 @@
 """Making a finished run again, from its record."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from medrobust.api.data import reopen_dataset
 from medrobust.api.models import load_model
 from medrobust.api.studies import study
 from medrobust.api.training import harden, train
+from medrobust.auditing.inputs.eval_set import Data
 from medrobust.errors import InputError
 from medrobust.models.classifier import Classifier
 from medrobust.models.importing.state_dicts import AmbiguousError
@@ -21,10 +22,9 @@ from medrobust.models.preprocessing import Preprocessed
 from medrobust.models.storage.identity import model_digest
 from medrobust.progress import Progress
 from medrobust.runs.call import NOT_SETTINGS, OPENED, describe_call, differences, is_input
-from medrobust.runs.folder import read_run
+from medrobust.runs.folder import stored_call
 from medrobust.threats import Threat
 from medrobust.training.methods import options_lacking
-from medrobust.training.recipe import Choices
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"audit": audit, "harden": harden, "study": study, "train": train}
 _LOADING = ("arch", "size", "weights", "transform_input")
@@ -37,30 +37,57 @@ def repeat(
     data_path: str | Path | None = None,
     images: str | Path | None = None,
     model_paths: Sequence[str | Path] = (),
+    model: nn.Module | Mapping[str, nn.Module] | None = None,
+    start: nn.Module | None = None,
+    surrogate: nn.Module | None = None,
+    data: Data | None = None,
+    groups: Sequence[Any] | None = None,
+    by: Mapping[str, Sequence[Any]] | None = None,
     device: Device = None,
     progress: bool | None = None,
-    **inputs: Any,
 ) -> Any:
-    """Make the call that wrote a run.json, or `train`'s training.json, again. Returns what that call returns.
+    """Run a finished `train`, `harden`, `audit` or `study` again, with the same settings, data and models.
 
-    The paths say where files have moved to. What never was a file, such as a model in memory, goes in by its name in
-    that call. Every input must be what it was then.
+    Files are opened where they were, unless a path here says where they have moved to. What never was a file has to
+    be given again. Every input is checked against its recorded digest.
+
+    Args:
+        run: The run's folder, or the run.json or training.json in it.
+        out: The folder to save to, which cannot be the run's own. With it, this says whether the outcome is the same.
+        data_path: Where the data is now.
+        images: Where a label table's images are now.
+        model_paths: Where each model is now, in the order of the original call.
+        model: The `model` of an `audit` or of `harden`.
+        start: The `start` of `train`.
+        surrogate: The `surrogate` of an `audit`.
+        data: The `data` of the call, such as a pair of tensors.
+        groups: The `groups` of an `audit`, which are recorded only as a digest.
+        by: The dictionary `by` of an `audit`, which is recorded only as a digest.
+        device: Where to compute, such as "cpu" or "cuda:1". Default: a GPU, if there is one.
+        progress: Whether to show progress. Default: on a terminal or in a notebook.
+
+    Returns:
+        What the original function returns: a Classifier, a Result, or both.
+
+    Raises:
+        InputError: If the record is damaged or from a newer medrobust, or an input is missing or has changed.
     """
     path, reporter = _record_in(Path(run)), Progress(progress)
     if out and Path(out).resolve() == path.resolve().parent:
         raise InputError(f"{out} is the folder of the run itself. Choose another.")
-    if not isinstance(call := read_run(path).get("call"), dict):
+    if not isinstance(call := stored_call(path), dict):
         raise InputError(f"{path} does not record the call that made it. Run that command again.")
-    moved = {name: str(place) for name, place in (("path", data_path), ("images", images)) if place}
+    moved = {name: str(value) for name, value in (("path", data_path), ("images", images)) if value}
+    inputs = {"model": model, "start": start, "surrogate": surrogate, "data": data, "groups": groups, "by": by}
+    arguments, paths = {name: value for name, value in inputs.items() if value is not None}, iter(model_paths)
     try:
         function, recorded = _FUNCTIONS[call["function"]], call["arguments"]
-        allowed = set(inspect.signature(function).parameters).difference(NOT_SETTINGS, ["choices"])
-        if unknown := set(recorded) - allowed - set(Choices.__annotations__ if function is not audit else ()):
+        if unknown := set(recorded) - set(inspect.signature(function).parameters).difference(NOT_SETTINGS):
             raise KeyError(*unknown)
         inspect.signature(function).bind(**recorded)
-        places, arguments = iter(model_paths), dict(inputs)
-        for name in (name for name in recorded if name not in inputs):
-            arguments[name] = _opened(name, recorded[name], moved, places, progress)
+        arguments |= {
+            n: _opened(n, value, moved, paths, progress) for n, value in recorded.items() if n not in arguments
+        }
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged, or from a newer medrobust: cannot use {error}.") from error
     if changes := differences(call, describe_call(call["function"], arguments)):
@@ -83,14 +110,15 @@ def _record_in(path: Path) -> Path:
     return found
 
 
-def _opened(name: str, value: Any, moved: dict[str, Any], places: Iterator[str | Path], progress: bool | None) -> Any:
+def _opened(name: str, value: Any, moved: dict[str, Any], paths: Iterator[str | Path], progress: bool | None) -> Any:
+    """A recorded argument as its function takes it. `paths` yields the new path of each model."""
     if not is_input(value):
         if isinstance(value, dict):
-            return {key: _opened(name, item, moved, places, progress) for key, item in value.items()}
+            return {key: _opened(name, item, moved, paths, progress) for key, item in value.items()}
         return Threat(*value) if name == "threat" and value else value
     how: dict[str, Any] = dict(value["opened"] or {})
-    if value["input"] == "model" and (place := next(places, None) or how.get("path")):
-        return _model(place, how, value["digest"])
+    if value["input"] == "model" and (path := next(paths, None) or how.get("path")):
+        return _model(path, how, value["digest"])
     if how:
         return reopen_dataset(how | moved, progress)
     raise InputError(f"The run's {name} did not come from a file. Give it again, as mr.repeat(run, {name}=...).")
@@ -100,7 +128,7 @@ def _model(path: str | Path, how: dict[str, Any], digest: str) -> nn.Module:
     try:
         model = load_model(path, **{name: how[name] for name in _LOADING if name in how})
     except AmbiguousError as question:
-        # The run was not asked this, and its digest says what it took.
+        # The stored run had no option for this choice, so find the answer that gives its digest.
         for answer in question.answers:
             with suppress(AmbiguousError):
                 if model_digest(model := _model(path, how | {question.option: answer}, digest)) == digest:
@@ -112,7 +140,7 @@ def _model(path: str | Path, how: dict[str, Any], digest: str) -> nn.Module:
 
 
 def _in_effect(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """A record may hold options that played no part in its run, and that a new call would refuse."""
+    """Without the recorded options that played no part in the run, which a new call would refuse."""
     if function is audit:
         return arguments
     if function is study:

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Unpack
 
 import numpy as np
 
-from medrobust.api.arguments import Device, Eps, eps_list, names, require_dataset
+from medrobust.api.arguments import Arguments, Device, Eps, eps_list, names, pass_arguments, require_dataset
 from medrobust.api.data import load_dataset
 from medrobust.api.result import Result, finish
+from medrobust.api.training import training_choices
 from medrobust.auditing.config import FIRST, AuditConfig, chosen_attacks
 from medrobust.auditing.tables.provenance import describe_run
 from medrobust.data.dataset import Dataset
@@ -19,7 +19,7 @@ from medrobust.errors import InputError
 from medrobust.files import require_own
 from medrobust.progress import Progress
 from medrobust.runs.call import describe_call
-from medrobust.runs.folder import claimed, require_own_results
+from medrobust.runs.folder import lock_run_dir, require_own_results
 from medrobust.studies.plan import THESIS_LARGEST_EPS, THESIS_METHODS, THESIS_REPEATS, Study, eps_grid
 from medrobust.studies.run import collect, run_study
 from medrobust.threats import Threat
@@ -29,12 +29,23 @@ from medrobust.training.recipe import THESIS_EPS, Choices
 _DEMO_ITERATIONS = 40
 
 
+@pass_arguments
 def study(
+    arguments: Arguments,
     data: Dataset,
     methods: str | Sequence[str] | Mapping[str, Choices] = THESIS_METHODS,
     threat: Threat | None = None,
     *,
     repeats: int | None = None,
+    arch: str | None = None,
+    pretrained: bool | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    augment: str | None = None,
+    bound_weight: float | None = None,
+    temper: float | None = None,
+    rivals: int | None = None,
     audit_eps: Eps | Iterable[Eps] | None = None,
     attacks: str | Sequence[str] | None = None,
     quick: bool = False,
@@ -50,18 +61,56 @@ def study(
     device: Device = None,
     fast: bool = True,
     progress: bool | None = None,
-    **choices: Unpack[Choices],
 ) -> Result:
-    """Train each method `repeats` times against `threat`, and audit every model on its test split.
+    """Train each method several times against a threat, audit every model on its test split, and compare them.
 
-    `methods` may give each its own choices, as in `{"pgd": {}, "ibp": {"epochs": 60}}`.
-    `audit_eps` defaults to ten steps up to the threat's ε. With `out`, models and results are saved there, and the
-    same call goes on from where it stopped. `ray` is a Ray cluster's address, or True for one on this machine.
+    A model that fails does not stop the study. It is listed in the result's `run["failures"]`.
+
+    Args:
+        data: From `load_dataset`. A validation or test split that it lacks is drawn, with each patient on one side.
+        methods: Names from `medrobust.objectives.OBJECTIVES`, as "A,B" or a list. A dictionary gives each its own
+            values of the options from `arch` to `rivals`, as in `{"pgd": {}, "ibp": {"epochs": 60}}`.
+        threat: The perturbation to train against and to attack with. Only the thesis preset can do without.
+        repeats: Models of each method, each with its own seed. Default: 3, or 10 in the thesis preset.
+        arch: The network: one of medrobust's, such as "small-cnn", or timm's. Default: what suits the method.
+        pretrained: Whether to start from ImageNet weights, if the architecture has any. Default: True.
+        epochs: Passes over the training images. Default: 10, or more for a small data set or certified training.
+        batch_size: Images in a training batch. Default: 64, or 128 in the thesis preset.
+        learning_rate: The peak learning rate. Default: what suits the method and the network.
+        augment: "none", "shifts", "turns", "zooms" or "turns+zooms". Default: what suits the data.
+        bound_weight: The bound's share of the loss, from 0 to 1. Only for methods that train on a bound.
+        temper: The exponent q of the generalised cross-entropy, from 0 to 1: how much less the hardest images count.
+            Only for "steady" (default 0.5) and the methods that train on a bound (default 0).
+        rivals: Linearise only this many of the nearest rival classes. Only for "arub". Default: all.
+        audit_eps: The radii to attack with, as "0.001,1/255" or a list. Default: ten steps up to the threat's ε.
+        attacks: Names from `medrobust.attacks.ATTACKS` but "transfer", as "A,B" or a list. Default: "standard", the
+            ensemble; or FGSM and PGD in the thesis preset.
+        quick: Attack with PGD alone. Its figures may be too good.
+        steps: Steps of each PGD or BIM attack in the audits.
+        budget: Seconds for proofs, for each model. 0 skips them. Default: 0.1 an image, and at least 30.
+        iterations: In place of `budget`: steps of the search for proofs, so that every run proves the same.
+        out: The folder to save the models, the results and the report to. The same call resumes from there.
+        replace: If `out` holds the results of other settings, move them to `earlier/` in it. Else they are refused.
+        ray: A Ray cluster's address to spread the models over, or True for one on this machine.
+        preset: The training recipe: "default", or "thesis" for that of the thesis.
+        seed: The seed of the first repeat. Each later one adds 1.
+        resplit: Ignore the split that the data declares, and draw a new one.
+        device: Where to compute, such as "cpu" or "cuda:1". Default: a GPU, if there is one.
+        fast: False turns the engine off, and runs plain float32 PyTorch.
+        progress: Whether to show progress. Default: on a terminal or in a notebook.
+
+    Returns:
+        The result tables of all models, with paired comparisons of the methods.
+
+    Raises:
+        InputError: If a setting cannot be used or belongs to none of the methods, `out` holds another run or is in
+            use, or every model fails.
     """
     methods = dict(methods) if isinstance(methods, Mapping) else {name: Choices() for name in names(methods)}
     repeats = (THESIS_REPEATS if preset == "thesis" else 3) if repeats is None else repeats
     audit_eps = None if audit_eps is None else eps_list(audit_eps)
-    call = describe_call("study", locals())
+    call = describe_call("study", arguments | {"methods": methods, "repeats": repeats, "audit_eps": audit_eps})
+    choices = training_choices(arguments)
     require_options(methods, choices)
     for method, own in methods.items():
         require_options([method], own)
@@ -78,34 +127,50 @@ def study(
     chosen = chosen_attacks(None if attacks is None else names(attacks), quick=quick)
     if any(name.startswith("transfer") for name in chosen):
         raise InputError("A study has no surrogate to transfer from. Use audit, with --surrogate.")
-    settings = AuditConfig(
-        audit_eps, threat.norm, chosen, steps, not thesis, None, seed, fast, budget, iterations=iterations
+    config = AuditConfig(
+        eps=audit_eps,
+        norm=threat.norm,
+        attacks=chosen,
+        steps=steps,
+        random_start=not thesis,
+        seed=seed,
+        fast=fast,
+        budget=budget,
+        iterations=iterations,
     )
     # Every method sees the same images, so all of them take the smallest size that any needs.
     smallest = min(methods, key=lambda method: default_size(preset, method, 2**16), default="")
     data = prepared_for(preset, smallest, require_dataset(data), None, reporter)
-    plan = Study(
-        data, {m: choices | own for m, own in methods.items()}, threat, repeats, preset, resplit, settings, folder
-    )
+    recipes = {method: choices | own for method, own in methods.items()}
+    plan = Study(data, recipes, threat, repeats=repeats, preset=preset, resplit=resplit, settings=config, out=folder)
     entries = plan.entries()
     reporter.say(entries[0].job.description)
-    with claimed(folder, call, replace=replace):
+    with lock_run_dir(folder, call, replace=replace):
         if ray:
             from medrobust.studies.cluster import run_on_ray
 
             outcomes, hardware = run_on_ray(plan, entries, ray, device, reporter)
         else:
-            outcomes, hardware = run_study(entries, settings, where, reporter), describe_device(where)
+            outcomes, hardware = run_study(entries, config, where, reporter), describe_device(where)
         results, failures = collect(outcomes)
-        run = describe_run("study", data, settings, where, time.perf_counter() - started)
+        run = describe_run("study", data, config, where, time.perf_counter() - started)
         run |= {"device": hardware, "methods": list(methods), "repeats": repeats, "resplit": resplit}
-        return finish([results], run | {"failures": failures, "call": call}, folder)
+        return finish(results, run | {"failures": failures, "call": call}, folder)
 
 
 def demo(out: str | Path, *, device: Device = None, progress: bool | None = None) -> Result:
-    """The thesis's five methods and one made for proofs, on synthetic chest phantoms. It needs no download.
+    """Run a study on synthetic chest phantoms, of the thesis's five methods and IBP. It needs no download.
 
-    The images, models and results go to the folder `out`. `device` and `progress` are as for `study`.
+    Args:
+        out: The folder to save the images, the models, the results and the report to.
+        device: Where to compute, such as "cpu" or "cuda:1". Default: a GPU, if there is one.
+        progress: Whether to show progress. Default: on a terminal or in a notebook.
+
+    Returns:
+        The study's result tables.
+
+    Raises:
+        InputError: If `out` is in use, or a file of the user's there has the name of one that the demo writes.
     """
     phantoms = Path(out) / "synthetic-phantoms.npz"
     require_own(phantoms, _are_phantoms)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import cast
 
 from torch import nn
 
-from medrobust.api.arguments import Device, names, require_dataset
+from medrobust.api.arguments import Arguments, Device, names, pass_arguments, require_dataset
 from medrobust.api.result import Result, finish
 from medrobust.auditing.config import AuditConfig, chosen_attacks
 from medrobust.auditing.inputs.selection import Selection, select_cases
@@ -19,20 +19,31 @@ from medrobust.models.classifier import Classifier
 from medrobust.models.importing.adopting import adopted
 from medrobust.progress import Progress
 from medrobust.runs.call import describe_call
-from medrobust.runs.folder import claimed
+from medrobust.runs.folder import lock_run_dir
 from medrobust.threats import Threat
 from medrobust.training.job import Job
 from medrobust.training.methods import prepared_for, require_options
 from medrobust.training.recipe import Choices
 
 
+@pass_arguments
 def train(
+    arguments: Arguments,
     data: Dataset,
     method: str = "steady",
     threat: Threat | None = None,
     *,
     start: nn.Module | None = None,
     classes: str | Sequence[str] | None = None,
+    arch: str | None = None,
+    pretrained: bool | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    augment: str | None = None,
+    bound_weight: float | None = None,
+    temper: float | None = None,
+    rivals: int | None = None,
     out: str | Path | None = None,
     preset: str = "default",
     seed: int = 0,
@@ -40,41 +51,67 @@ def train(
     device: Device = None,
     fast: bool = True,
     progress: bool | None = None,
-    **choices: Unpack[Choices],
 ) -> Classifier:
-    """Train one model, and return it on the CPU, in evaluation mode.
+    """Train one model against a threat.
 
     Args:
-        data: From `load_dataset`.
-        method: A training method's name. It may name its own ball, as in "arub:l1".
-        threat: The perturbation to train against.
-        start: A trained model to build on. It is left as it is.
+        data: From `load_dataset`. A validation or test split that it lacks is drawn, with each patient on one side.
+        method: A name from `medrobust.objectives.OBJECTIVES`, such as "pgd", "trades" or "ibp". It may name its own
+            ball, as in "arub:l1". "steady" is FGSM training with the generalised cross-entropy and weight averaging.
+        threat: The perturbation to train against. Only "nominal", "distill" and the thesis preset can do without.
+        start: A trained model to build on: a Classifier, or a state dict's network in `Preprocessed`. It is unchanged.
         classes: The order of the outputs of a `start` that came from a state dict.
-        out: The folder to save to. The same call resumes from the last epoch's checkpoint there.
-        preset: "default" or "thesis".
+        arch: The network: one of medrobust's, such as "small-cnn", or timm's. Default: what suits the method.
+        pretrained: Whether to start from ImageNet weights, if the architecture has any. Default: True.
+        epochs: Passes over the training images. Default: 10, or more for a small data set or certified training.
+        batch_size: Images in a training batch. Default: 64, or 128 in the thesis preset.
+        learning_rate: The peak learning rate. Default: what suits the method and the network.
+        augment: "none", "shifts", "turns", "zooms" or "turns+zooms". Default: what suits the data.
+        bound_weight: The bound's share of the loss, from 0 to 1. Only for methods that train on a bound.
+        temper: The exponent q of the generalised cross-entropy, from 0 to 1: how much less the hardest images count.
+            Only for "steady" (default 0.5) and the methods that train on a bound (default 0).
+        rivals: Linearise only this many of the nearest rival classes. Only for "arub". Default: all.
+        out: The folder to save model.safetensors to. The same call resumes from the last epoch's checkpoint there.
+        preset: The training recipe: "default", or "thesis" for that of the thesis.
         seed: Seeds the split, the first weights and the batches.
         resplit: Ignore the split that the data declares, and draw a new one.
-        device: Where to train. By default a GPU, if there is one.
-        fast: False runs plain float32 PyTorch.
-        progress: Whether to show progress. By default, on a terminal or in a notebook.
-        choices: `arch`, `pretrained`, `epochs`, `batch_size`, `learning_rate` and `augment`; and `bound_weight`,
-            `temper` and `rivals`, each of which is refused by a method that does not have it.
+        device: Where to compute, such as "cpu" or "cuda:1". Default: a GPU, if there is one.
+        fast: False turns the engine off, and runs plain float32 PyTorch.
+        progress: Whether to show progress. Default: on a terminal or in a notebook.
+
+    Returns:
+        The trained model, on the CPU, in evaluation mode.
+
+    Raises:
+        InputError: If a setting cannot be used or is not one of the method's, `out` holds another run or is in use,
+            the loss diverges, or the device runs out of memory.
     """
-    call = describe_call("train", locals())
+    call = describe_call("train", arguments)
     reporter, where = Progress(progress), choose_device(device)
-    job = _job(data, method, threat, start, classes, preset, choices, seed, resplit, fast, reporter)
+    job = _plan_job(arguments, start, reporter)
     if threat is not None and threat.eps and not job.threat.eps:
         reporter.warn(f"{method} trains against no perturbation, so ε plays no part.")
     return job.run(Path(out) if out else None, where, reporter, method, call).model
 
 
+@pass_arguments
 def harden(
+    arguments: Arguments,
     model: nn.Module,
     data: Dataset,
     method: str = "steady",
     threat: Threat | None = None,
     *,
     classes: str | Sequence[str] | None = None,
+    arch: str | None = None,
+    pretrained: bool | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    augment: str | None = None,
+    bound_weight: float | None = None,
+    temper: float | None = None,
+    rivals: int | None = None,
     quick: bool = False,
     budget: float | None = None,
     iterations: int | None = None,
@@ -86,63 +123,85 @@ def harden(
     device: Device = None,
     fast: bool = True,
     progress: bool | None = None,
-    **choices: Unpack[Choices],
 ) -> tuple[Classifier, Result]:
-    """Train a copy of `model` further, and audit it before and after on the same test patients.
+    """Train a copy of a model further, and audit it before and after on the same test patients, at ε/2 and ε.
 
-    Returns the new model, on the CPU, and the audit. `model` is `train`'s `start`. `quick`, `budget`, `iterations` and
-    `replace` are those of `audit`, and all other arguments those of `train`.
+    Args:
+        model: A Classifier, or a state dict's network in `Preprocessed`. It is unchanged.
+        data: From `load_dataset`. A validation or test split that it lacks is drawn, with each patient on one side.
+        method: A name from `medrobust.objectives.OBJECTIVES`. It may name its own ball, as in "arub:l1".
+        threat: The perturbation to train against and to attack with. It must be given.
+        classes: The order of the outputs of a `model` that came from a state dict.
+        arch: If given, it must be the network that `model` has.
+        pretrained: False takes the default learning rate of a network that never had ImageNet weights.
+        epochs: Passes over the training images. Default: 10, or more for a small data set or certified training.
+        batch_size: Images in a training batch. Default: 64, or 128 in the thesis preset.
+        learning_rate: The peak learning rate. Default: what suits the method and the network.
+        augment: "none", "shifts", "turns", "zooms" or "turns+zooms". Default: what suits the data.
+        bound_weight: The bound's share of the loss, from 0 to 1. Only for methods that train on a bound.
+        temper: The exponent q of the generalised cross-entropy, from 0 to 1: how much less the hardest images count.
+            Only for "steady" (default 0.5) and the methods that train on a bound (default 0).
+        rivals: Linearise only this many of the nearest rival classes. Only for "arub". Default: all.
+        quick: Attack with PGD alone. Its figures may be too good.
+        budget: Seconds for proofs, for each model. 0 skips them. Default: 0.1 an image, and at least 30.
+        iterations: In place of `budget`: steps of the search for proofs, so that every run proves the same.
+        out: The folder to save the model, the results and the report to. The same call resumes from there.
+        replace: If `out` holds the results of other settings, move them to `earlier/` in it. Else they are refused.
+        preset: The training recipe: "default", or "thesis" for that of the thesis.
+        seed: Seeds the split, the batches and the attacks.
+        resplit: Ignore the split that the data declares, and draw a new one.
+        device: Where to compute, such as "cpu" or "cuda:1". Default: a GPU, if there is one.
+        fast: False turns the engine off, and runs plain float32 PyTorch.
+        progress: Whether to show progress. Default: on a terminal or in a notebook.
+
+    Returns:
+        The new model, on the CPU, and the audit of both, in which they are called "before" and "after".
+
+    Raises:
+        InputError: If there is no threat, the model has learned from every test image, or as `train` and `audit` do.
     """
-    call = describe_call("harden", locals())
+    call = describe_call("harden", arguments)
     if threat is None:
         raise InputError("Hardening needs a threat to train against and to attack with.")
     reporter, where, folder = Progress(progress), choose_device(device), Path(out) if out else None
-    job = _job(data, method, threat, model, classes, preset, choices, seed, resplit, fast, reporter)
+    job = _plan_job(arguments, model, reporter)
     assert isinstance(job.start, Classifier)
-    ball, test, attacks = (
-        job.threat if job.threat.eps else threat,
-        job.splits.for_audit,
-        chosen_attacks(None, quick=quick),
+    threat, test = job.threat if job.threat.eps else threat, job.splits.for_audit
+    eps, attacks = [float(threat.eps) / 2, float(threat.eps)], chosen_attacks(None, quick=quick)
+    config = AuditConfig(
+        eps, norm=threat.norm, attacks=attacks, seed=seed, fast=fast, budget=budget, iterations=iterations
     )
-    grid = [float(ball.eps) / 2, float(ball.eps)]
-    settings = AuditConfig(grid, ball.norm, attacks, seed=seed, fast=fast, budget=budget, iterations=iterations)
     select_cases(job.start, test, Selection(), reporter)  # fail now if it has seen them all
-    with claimed(folder, call, replace=replace):
-        hardened = job.run(folder, where, reporter, method, call).model
-        request = Request({"before": job.start, "after": hardened}, test, settings, where, reporter, folder)
-        return hardened, finish([request.run()], {"call": call}, folder)
+    with lock_run_dir(folder, call, replace=replace):
+        models = {"before": job.start, "after": job.run(folder, where, reporter, method, call).model}
+        request = Request(models=models, data=test, settings=config, device=where, progress=reporter, out=folder)
+        return models["after"], finish(request.run(), {"call": call}, folder)
 
 
-def _job(
-    data: Dataset,
-    method: str,
-    threat: Threat | None,
-    start: nn.Module | None,
-    classes: str | Sequence[str] | None,
-    preset: str,
-    choices: Choices,
-    seed: int,
-    resplit: bool,
-    fast: bool,
-    progress: Progress,
-) -> Job:
-    data, first = require_dataset(data), None
+def training_choices(arguments: Arguments) -> Choices:
+    """The arguments that override the training recipe."""
+    return cast(Choices, {name: arguments[name] for name in Choices.__annotations__})
+
+
+def _plan_job(arguments: Arguments, start: nn.Module | None, progress: Progress) -> Job:
+    """From the arguments that `train` and `harden` share."""
+    data, method, classes = require_dataset(arguments["data"]), arguments["method"], arguments["classes"]
+    choices = training_choices(arguments)
     require_options([method], choices)
-    if start is None and classes is not None:
+    if start is not None:
+        start = adopted(start, names(classes or data.classes), data.positive, data.window)
+        if classes is not None and tuple(names(classes)) != start.classes:
+            raise InputError(
+                f"The model to start from has the classes {', '.join(start.classes)}. Leave --classes out."
+            )
+        if bare_name(choices["arch"] or "") == bare_name(start.arch):
+            choices["arch"] = start.arch
+    elif classes is not None:
         raise InputError(
             "--classes orders the outputs of a model to start from. Give one with --from, or leave it out."
         )
-    if start is not None:
-        first = adopted(start, names(classes or data.classes), data.positive, data.window)
-        if classes is not None and tuple(names(classes)) != first.classes:
-            raise InputError(
-                f"The model to start from has the classes {', '.join(first.classes)}. Leave --classes out."
-            )
-        if bare_name(choices.get("arch") or "") == bare_name(first.arch):
-            choices = {**choices, "arch": first.arch}
-    data = prepared_for(preset, method, data, first, progress)
-    job = Job.plan(
-        data, method, threat, preset=preset, choices=choices, seed=seed, resplit=resplit, fast=fast, start=first
-    )
+    data = prepared_for(arguments["preset"], method, data, start, progress)
+    settings = {name: arguments[name] for name in ("threat", "preset", "seed", "resplit", "fast")}
+    job = Job.plan(data, method, choices=choices, start=start, **settings)
     progress.say(job.description)
     return job

@@ -14,6 +14,7 @@ import medrobust as mr
 from medrobust.cli.audit import audit
 from medrobust.cli.check import check
 from medrobust.cli.demo import demo
+from medrobust.cli.groups import GroupedHelp
 from medrobust.cli.predict import predict
 from medrobust.cli.repeat import repeat
 from medrobust.cli.study import study
@@ -28,7 +29,7 @@ _INTERRUPTED = 130  # Typer's exit status for Ctrl-C
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (demo, check, train, audit, study, repeat, predict, verify):
-    app.command()(command)
+    app.command(cls=GroupedHelp)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -55,11 +56,11 @@ def main(arguments: list[str] | None = None) -> None:
     except InputError as error:
         _fail(str(error))
     except OSError as error:
-        advice = f" Make room. {_GO_ON}" * (can_resume and error.errno in (errno.ENOSPC, errno.EDQUOT))
+        advice = f" Make room. {_GO_ON}" if can_resume and error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
         _fail(f"{error.filename}: {error.strerror}.{advice}" if error.filename else str(error))
     except SystemExit as stop:
         if stop.code == _INTERRUPTED:
-            print("Interrupted." + f" {_GO_ON}" * can_resume, file=sys.stderr)
+            print(f"Interrupted. {_GO_ON}" if can_resume else "Interrupted.", file=sys.stderr)
         raise
 
 

@@ -1,4 +1,4 @@
-"""Turning shared options into the API's arguments."""
+"""From a command's options, `given` by name, to the data, models and arguments that the API takes."""
 
 from collections.abc import Iterable
 from itertools import cycle
@@ -12,31 +12,25 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-def all_options(given: dict[str, Any]) -> dict[str, Any]:
-    """From a command's `locals()`."""
-    return given | given["shared"]  # type: ignore[no-any-return]
-
-
-def dataset_for(given: dict[str, Any], model: Any = None, **overrides: Any) -> "mr.Dataset":
-    """With a model, it is decoded straight away as the model needs it, unless the user chose otherwise."""
-    source = {name: given[name] for name in options.DATA} | overrides
+def load_dataset(data: Path, given: dict[str, Any], model: Any = None, **overrides: Any) -> "mr.Dataset":
+    """With a model, the images are decoded at its size, channels and window, unless the user chose others."""
+    source = {name: given[name] for name in options.DATA | options.LABEL_TABLE} | overrides
     for name in ("size", "channels", "window"):
         if source.get(name) is None:
             source[name] = getattr(model, name, None)
-    return mr.load_dataset(given["data"], preset=given.get("preset", "default"), progress=True, **source)
+    return mr.load_dataset(data, preset=given.get("preset", "default"), progress=True, **source)
 
 
-def training_arguments(given: dict[str, Any], start: Any = None) -> dict[str, Any]:
+def training_arguments(data: Path, given: dict[str, Any], start: Any = None) -> dict[str, Any]:
     """`data`, `threat` and the keywords that `train` and `study` share."""
-    from medrobust.threats import parse_eps
     from medrobust.training.recipe import THESIS_EPS, THESIS_SIZE
 
     thesis = given["preset"] == "thesis"
     eps = THESIS_EPS if given["eps"] is None and thesis else given["eps"]
-    threat = None if eps is None else mr.Threat(parse_eps(eps), given["norm"])
+    threat = None if eps is None else mr.Threat(eps, given["norm"])
     size = {"size": THESIS_SIZE} if thesis and given["size"] is None and start is None else {}
-    arguments = {"data": dataset_for(given, start, **size), "threat": threat, "progress": True}
-    return arguments | {name: given[name] for name in ("out", *options.TRAINING)}
+    arguments = {"data": load_dataset(data, given, start, **size), "threat": threat, "progress": True}
+    return arguments | {name: given[name] for name in ("out", *options.TRAINING, *options.COMPUTING)}
 
 
 def refuse_unused(given: dict[str, Any], names: Iterable[str], purpose: str) -> None:
@@ -48,10 +42,13 @@ def refuse_unused(given: dict[str, Any], names: Iterable[str], purpose: str) -> 
             raise mr.InputError(f"--{name.replace('_', '-')} would be ignored: it is for {purpose}. Leave it out.")
 
 
-def models_from(paths: list[Path], given: dict[str, Any], size: int | None) -> list["nn.Module"]:
+def load_models(paths: list[Path], data: Path, given: dict[str, Any]) -> list["nn.Module"]:
     """The options about weights and preprocessing apply to the models that do not hold their own."""
     from medrobust.models.storage.file import is_model_file
 
+    size = given["size"]
+    if size is None and given["arch"] and data.suffix == ".npz":  # a state dict does not say what size it takes
+        size = load_dataset(data, given, positive=None, warn=False).size
     foreign = [path for path in paths if not is_model_file(path)]
     count = sum(path.suffix.lower() != ".onnx" for path in foreign)
     if not foreign:
@@ -84,14 +81,6 @@ def _preprocessed(model: "nn.Module", path: Path, given: dict[str, Any], *, is_s
             "Give --normalise: imagenet, 0-255, MEAN/STD, or none for pixels in [0, 1]."
         )
     return model
-
-
-def size_for_state_dict(given: dict[str, Any]) -> int | None:
-    """A state dict does not say what size it takes, so the user or the data has to."""
-    size: int | None = given["size"]
-    if size is None and given["arch"] and given["data"].suffix == ".npz":
-        return dataset_for(given, positive=None, warn=False).size
-    return size
 
 
 def unwrapped(model: "nn.Module | None") -> Any:

@@ -1,25 +1,31 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import medrobust as mr
 from medrobust.cli import options
+from medrobust.cli.groups import option, with_options
 from medrobust.cli.output import conclude, show_model
 
+_Run = Annotated[Path, Argument(metavar="RUN", help="A finished run's run.json, or its folder.")]
+_MOVED = {
+    "data_path": option(Path, "PATH", "Where the data is now.", None, "--data"),
+    "images": option(Path, "DIR", "Where a label table's images are now."),
+    "model_paths": option(list[Path], "PATH", "Where each model is now, in order.", None, "--model"),
+}
 
-def repeat(
-    run: Annotated[Path, Argument(metavar="RUN", help="A finished run's run.json, or its folder.")],
-    out: options.Out,
-    data: Annotated[Path | None, Option(metavar="PATH", help="Where the data is now, if it has moved.")] = None,
-    images: Annotated[Path | None, Option(metavar="DIR", help="Where a label table's images are now.")] = None,
-    model: Annotated[list[Path] | None, Option(metavar="PATH", help="Where each model is now, in order.")] = None,
-    device: options.Device = "auto",
-) -> None:
-    """Run a finished train, audit or study again, with the same settings on the same data and models."""
-    made = mr.repeat(run, out, data_path=data, images=images, model_paths=model or (), device=device, progress=True)
+
+@with_options({"Results": options.OUT, "If files have moved": _MOVED, "Computing": options.DEVICE})
+def repeat(run: _Run, **given: Any) -> None:
+    """Run a finished train, audit or study again.
+
+    It takes the same settings, and refuses data or models that have changed.
+    """
+    given["model_paths"] = given["model_paths"] or ()
+    made = mr.repeat(run, progress=True, **given)
     for part in made if isinstance(made, tuple) else [made]:
         if isinstance(part, mr.Result):
-            conclude(part, out)
+            conclude(part, given["out"])
         else:
-            show_model(out)
+            show_model(given["out"])

@@ -1,42 +1,36 @@
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 import medrobust as mr
 from medrobust.cli import inputs, options
+from medrobust.cli.groups import option, with_options
 from medrobust.cli.output import conclude
 
-_PASSED_ON = ("methods", "repeats", "audit_eps", "attacks", "quick", "steps", "budget", "iterations", "replace")
+_METHODS = {
+    "methods": option(str, "M,M", f"Any of {options.METHOD_NAMES}", "nominal,fgsm,pgd,arub,arub:l1"),
+    "repeats": option(int, "N", "Models of each method. Default: 3; thesis: 10."),
+}
+_AUDIT = {
+    "audit_eps": option(str, "E,E", "The radii to attack with. Default: ten steps up to --eps."),
+    **options.ATTACKS,
+    **options.PROOFS,
+}
+_RAY = {"ray": option(str, "[ADDRESS]", "Spread the models over a Ray cluster, or over this machine.")}
 
 
-@options.with_groups(options.TRAINING, options.DATA)
-def study(
-    data: options.Data,
-    out: options.Out,
-    methods: Annotated[
-        str, Option(metavar="M,M:NORM", help="The methods to compare.")
-    ] = "nominal,fgsm,pgd,arub,arub:l1",
-    eps: options.TrainingEps = None,
-    repeats: Annotated[int | None, Option(metavar="N", help="Models of each method. Default: 3; thesis: 10.")] = None,
-    audit_eps: Annotated[
-        str | None, Option(metavar="E,E", help="Where to attack. Default: ten steps up to --eps.")
-    ] = None,
-    norm: options.Norm = "linf",
-    attacks: options.Attacks = None,
-    quick: options.Quick = False,
-    steps: options.Steps = 10,
-    budget: options.Budget = None,
-    iterations: options.Iterations = None,
-    replace: options.Replace = False,
-    ray: Annotated[
-        str | None, Option(metavar="[ADDRESS]", help="Spread the models over a Ray cluster, or over this machine.")
-    ] = None,
-    **shared: Any,
-) -> None:
-    """Train several methods, attack every model, and compare them in one report.
+@with_options(
+    {
+        "Methods and threat": _METHODS | options.THREAT,
+        "Results": options.OUT | options.REPLACE,
+        "Training": options.TRAINING,
+        "Attacks and proofs": _AUDIT,
+        **options.DATA_GROUPS,
+        "Computing": options.COMPUTING | _RAY,
+    }
+)
+def study(data: options.Data, **given: Any) -> None:
+    """Train several methods, attack every model, and compare them.
 
     The same command resumes an interrupted run.
     """
-    given = inputs.all_options(locals())
-    arguments = inputs.training_arguments(given) | {name: given[name] for name in _PASSED_ON}
-    conclude(mr.study(**arguments, ray=ray or False), out)
+    arguments = inputs.training_arguments(data, given) | {name: given[name] for name in _METHODS | _AUDIT}
+    conclude(mr.study(**arguments, replace=given["replace"], ray=given["ray"] or False), given["out"])

@@ -1,19 +1,23 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import medrobust as mr
 from medrobust.cli import options
+from medrobust.cli.groups import option, with_options
 from medrobust.deadline import Deadline
 
+_TIMEOUT = {"timeout": option(float, "SECONDS", "The time limit, loading included.", 300, min=0)}
 
+
+@with_options({"Computing": _TIMEOUT | options.DEVICE})
 def verify(
-    network: Annotated[Path, Argument(metavar="NET.onnx")],
+    network: Annotated[Path, Argument(metavar="NET.onnx", help="The network.")],
     specification: Annotated[Path, Argument(metavar="PROPERTY.vnnlib", help="VNN-LIB 1, gzipped or not.")],
-    timeout: Annotated[float, Option(metavar="SECONDS", min=0, help="The time limit, loading included.")] = 300,
-    device: options.Device = "auto",
+    **given: Any,
 ) -> None:
     """Decide a property of a network. Prints sat and a counterexample, unsat, timeout or unknown."""
-    deadline, branch_and_bound = Deadline(timeout), mr.verify  # the clock starts before PyTorch is imported
-    print(branch_and_bound(network, specification, timeout=deadline.left, device=device))
+    deadline = Deadline(given["timeout"])
+    decide = mr.verify  # this imports PyTorch, which counts against the limit
+    print(decide(network, specification, timeout=deadline.left, device=given["device"]))

@@ -1,5 +1,6 @@
 """The report's tables in clinical terms. Each is a header and rows, or empty where it does not apply."""
 
+import math
 from collections.abc import Iterable
 from itertools import combinations
 
@@ -28,14 +29,15 @@ def harm_table(summary: Summary, *, narrow: bool = False) -> Table:
     harms = [(metric, title) for metric, title in titles.items() if summary.has("worst", metric)]
     if not harms:
         return []
-    has_auc = summary.has("worst", "auc")
-    header = ["Model", "ε", *(f"{title}, per 100" for _, title in harms), "AUC, clean", *["AUC, attacked"] * has_auc]
+    header = ["Model", "ε", *(f"{title}, per 100" for _, title in harms), "AUC, clean"]
+    if has_auc := summary.has("worst", "auc"):
+        header.append("AUC, attacked")
     rows = [
         [
             summary.label(model),
             f"{eps:.4g}",
             *(summary.cell(model, metric, eps) for metric, _ in harms),
-            *(summary.area(model, at) for at in (0.0, eps)[: 1 + has_auc]),
+            *(summary.cell(model, "auc", at) for at in ([0.0, eps] if has_auc else [0.0])),
         ]
         for model in summary.models
         for eps in (summary.grid if summary.run["kind"] == "audit" else [summary.eps])
@@ -49,10 +51,10 @@ def harm_sentences(summary: Summary) -> list[str]:
     hidden, faked = (100 * summary.value(summary.models[0], metric, summary.eps) for metric in ("hidden", "faked"))
     if pd.isna(hidden + faked):
         return []
-    # Rounded up: a harm of 0.3 is not "0 of 100".
+    hidden, faked = (math.ceil(round(harm, 6)) for harm in (hidden, faked))  # a harm of 0.3 is not "0 of 100"
     return [
-        f"So an attacker could hide {summary.run['positive']} in {-(-round(hidden, 6) // 1):.0f} of 100 patients who "
-        f"have it, and fake it in {-(-round(faked, 6) // 1):.0f} of 100 who do not."
+        f"So an attacker could hide {summary.run['positive']} in {hidden} of 100 patients who have it, "
+        f"and fake it in {faked} of 100 who do not."
     ]
 
 
@@ -60,7 +62,7 @@ def threshold_sentence(summary: Summary) -> str:
     chosen = {entry["model"]: entry["threshold"] for entry in summary.entries if entry.get("threshold") is not None}
     if not chosen:
         return "The class with the highest score is the answer."
-    values = ", ".join(f"{value:.4g}" + f" for {name}" * (len(summary.models) > 1) for name, value in chosen.items())
+    values = ", ".join(f"{p:.4g} for {name}" if len(summary.models) > 1 else f"{p:.4g}" for name, p in chosen.items())
     text, first = f"The answer is {summary.run['positive']} above a probability of {values}.", summary.entries[0]
     if "target_sensitivity" not in first:
         return text
@@ -102,19 +104,15 @@ def subgroup_tables(summary: Summary) -> dict[str, Table]:
     if rows.empty:
         return {}
     rows = rows[(rows.test == "clean") | ((rows.test == "worst") & (rows.eps == summary.eps))]
-    metrics = ["sensitivity", "specificity"] if "sensitivity" in summary.metrics else ["accuracy"]
-    columns = [(metric, test) for metric in metrics for test in ("clean", "worst")]
+    columns = [(metric, test) for metric in summary.headline_metrics for test in ("clean", "worst")]
     titles = [f"{METRIC_NAMES[metric]}, {'attacked' if test == 'worst' else test}" for metric, test in columns]
     tables = {}
     for column, part in rows.groupby("column", sort=False):
         tables[str(column)] = table = [[str(column), "Images", *titles]]
-        for (subgroup, model), found in part.sort_values("subgroup", kind="stable").groupby(
-            ["subgroup", "model"], sort=False
-        ):
-            figures = {
-                (r["metric"], r["test"]): (r["value"], r["ci_low"], r["ci_high"]) for r in found.to_dict("records")
-            }
-            name = f"{subgroup}" + f", {model}" * (len(summary.models) > 1)
+        ordered = part.sort_values("subgroup", kind="stable")
+        for (subgroup, model), found in ordered.groupby(["subgroup", "model"], sort=False):
+            figures = found.set_index(["metric", "test"])[["value", "ci_low", "ci_high"]].T
+            name = f"{subgroup}, {model}" if len(summary.models) > 1 else str(subgroup)
             table.append([name, str(found.images.iloc[0]), *(_interval(figures[key]) for key in columns)])
     return tables
 
@@ -127,8 +125,8 @@ def comparison_table(summary: Summary) -> Table:
     if summary.run["kind"] == "study":
         leader = (summary.ranking() or summary.models)[0]
         pairs = [(leader, other) for other in summary.models if other != leader]
-    others = ["sensitivity", "specificity"] if "sensitivity" in summary.metrics else ["accuracy"]
-    columns = [("balanced_accuracy", 0.0), *((metric, summary.eps) for metric in ["balanced_accuracy", *others])]
+    columns = [("balanced_accuracy", 0.0), ("balanced_accuracy", summary.eps)]
+    columns += [(metric, summary.eps) for metric in summary.headline_metrics]
     table = [["Difference", *(f"{METRIC_NAMES[m]}, {'attacked' if eps else 'clean'}" for m, eps in columns)]]
     for model, against in pairs:
         cells = [_interval(summary.difference(model, against, *column), "+.1f", "+.1f") for column in columns]

@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from medrobust.data.dataset import Dataset
 from medrobust.files import atomic_write, require_own
+from medrobust.report.inventory import class_title
 
 _TILE, _GAP, _CAPTION, _COLUMNS, _MOST_CLASSES = 128, 4, 24, 8, 40
 _WIDTH = _GAP + _COLUMNS * (_TILE + _GAP)
@@ -22,15 +23,15 @@ def write_contact_sheet(data: Dataset, path: Path) -> None:
     pen, font, random = ImageDraw.Draw(sheet), ImageFont.load_default(15), np.random.default_rng(0)
     for number, name in enumerate(classes):
         members = np.flatnonzero(data.rows.label == name)
-        rows = random.permutation(members)[:500]
-        rows = rows[data.subset(rows).thumbnails["shades"].mean((1, 2), dtype=np.float32).argsort()]
-        rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), lines * _COLUMNS), dtype=int)]
-        caption = f"{name}{' (positive)' * (name == data.positive)}: {len(members):,} images, darkest first"
+        shown = random.permutation(members)[:500]
+        shown = shown[data.subset(shown).thumbnails["shades"].mean((1, 2), dtype=np.float32).argsort()]
+        shown = shown[np.linspace(0, len(shown) - 1, min(len(shown), lines * _COLUMNS), dtype=int)]
+        caption = f"{class_title(data, name)}: {len(members):,} images, darkest first"
         pen.text((_GAP, number * band + _GAP), " ".join(caption.split()), "black", font)
-        for place, image in enumerate(data.images(rows)):
+        for position, image in enumerate(data.images(shown)):
             tile = Image.fromarray((255 * image).round().byte().expand(3, -1, -1).permute(1, 2, 0).numpy())
             resampling = Image.Resampling.NEAREST if data.size < _TILE else Image.Resampling.BILINEAR
-            line, column = divmod(place, _COLUMNS)
+            line, column = divmod(position, _COLUMNS)
             corner = _GAP + column * (_TILE + _GAP), number * band + _CAPTION + line * (_TILE + _GAP)
             sheet.paste(tile.resize((_TILE, _TILE), resampling), corner)
     with atomic_write(path) as scratch:

@@ -18,6 +18,7 @@ from medrobust.report.summary import METRIC_NAMES, Summary
 # Okabe and Ito's colours, with markers as well, so that the lines can be told apart in any vision and in print.
 _COLOURS = ["#333333", "#E69F00", "#0072B2", "#009E73", "#CC79A7", "#D55E00", "#56B4E9"]
 _MARKERS = "osD^vPX*"
+_BAND: Any = {"alpha": 0.13, "lw": 0}
 _STYLE: Any = {
     "font.size": 9.5,
     "text.parse_math": False,  # names are the user's text
@@ -42,7 +43,7 @@ def robustness_figure(summary: Summary, test: str) -> str:
                 if test == "proved":
                     low, high = curve.value, 100 * summary.curve(model, "worst", metric).value
                     axes.plot(curve.index, high, color=colour, linestyle="--", linewidth=1)
-                axes.fill_between(curve.index, low, high, color=colour, alpha=0.13, lw=0)
+                axes.fill_between(curve.index, low, high, color=colour, **_BAND)
                 axes.plot(curve.index, curve.value, clip_on=False, **_line(number))
             axes.set(xlim=(0, summary.eps), ylim=(0, 100), xlabel="ε")
             axes.set_title(f"{METRIC_NAMES[metric]}, %", fontweight="bold", fontsize=10, y=1.25)
@@ -73,9 +74,7 @@ def training_figure(summary: Summary) -> str:
                 rows = history[history.model == model]
                 by_epoch = (scale * rows[column].astype(float)).groupby(rows.epoch)
                 mean, spread = by_epoch.mean(), by_epoch.std().fillna(0)
-                axes.fill_between(
-                    mean.index, mean - spread, mean + spread, color=_line(number)["color"], alpha=0.13, lw=0
-                )
+                axes.fill_between(mean.index, mean - spread, mean + spread, color=_line(number)["color"], **_BAND)
                 axes.plot(mean.index, mean, **_line(number))
             axes.set(xlabel="epoch", ylim=(0, 102 if scale == 100 else None))
             axes.set_title(titles[column], fontweight="bold", fontsize=10)

@@ -6,6 +6,10 @@ from medrobust.data.dataset import Dataset
 from medrobust.data.sources.base import some
 
 
+def class_title(data: Dataset, name: str) -> str:
+    return f"{name} (positive)" if name == data.positive else name
+
+
 def columns_taken(data: Dataset) -> str:
     roles = [f"{role}: {', '.join(map(repr, names)) or 'none'}" for role, names in data.source.taken.items()]
     return f"Columns taken for {'; '.join(roles)}."

@@ -4,7 +4,8 @@ import re
 
 import pandas as pd
 
-from medrobust.report.summary import Summary, grey_levels, listed
+from medrobust.report.summary import Summary, listed
+from medrobust.threats.lp import in_grey_levels
 
 
 def _of_hundred(share: float) -> str:
@@ -12,15 +13,11 @@ def _of_hundred(share: float) -> str:
 
 
 class Narrative(Summary):
+    """Adds the sentences that open the report, and its notes and cautions."""
+
     def question(self) -> str:
-        what = {
-            "linf": f"every pixel may change by up to {grey_levels(self.eps)} out of 255",
-            "l2": f"the root of the summed squares of all pixels' changes may reach {grey_levels(self.eps)}",
-            "l1": f"the changes of all pixels may add up to {grey_levels(self.eps)}",
-        }[self.threat.norm]
-        return (
-            f"Can a small change to an image flip the diagnosis? In the largest test here, {what} (ε = {self.eps:.4g})."
-        )
+        test = f"In the largest test here, {self.threat.describe()} (ε = {self.eps:.4g})."
+        return f"Can a small change to an image flip the diagnosis? {test}"
 
     def answers(self) -> list[str]:
         if all(map(self.doubts, self.models)):
@@ -38,7 +35,8 @@ class Narrative(Summary):
         if self.value(ranking[0], "balanced_accuracy", self.eps) <= 1 / max(1, tested_classes):
             sentences.append(f"Under attack, no {kind} does better than giving every image the same answer.")
         sentences.append(self._describe(ranking[0], f"The {kind} that held up best, {ranking[0]},"))
-        if rivals := [model for model in ranking[1:] if self._overlaps(ranking[0], model)]:
+        gaps = {other: self.difference(ranking[0], other, "balanced_accuracy", self.eps) for other in ranking[1:]}
+        if rivals := [other for other, gap in gaps.items() if not gap.low > 0]:
             source = "a test set of this size"
             if self.repeats > 1:
                 source += f" and of {self.repeats} repeats"
@@ -68,8 +66,8 @@ class Narrative(Summary):
                 low, high = _of_hundred(proved), _of_hundred(self.value(model, "balanced_accuracy", eps))
                 count, which = (low, "That") if low == high else (f"between {low} and {high}", "The first figure")
                 return [
-                    f"At ε = {eps:.4g} ({grey_levels(eps)}), {model if len(self.models) > 1 else 'the model'} is right "
-                    f"under any possible attack on {count} of 100 images, with each class counted equally. "
+                    f"At ε = {eps:.4g} ({in_grey_levels(eps)}), {model if len(self.models) > 1 else 'the model'} is "
+                    f"right under any possible attack on {count} of 100 images, with each class counted equally. "
                     f"{which} is proved."
                 ]
         return []
@@ -79,9 +77,8 @@ class Narrative(Summary):
         notes: dict[str, tuple[str, list[str]]] = {}
         for entry in self.entries:
             if text := " ".join(entry["proof_notes"]):
-                notes.setdefault(re.sub(r"[-+]?\d[\d.e+-]*( s| min| h)?", "", text), (text, []))[1].append(
-                    entry["model"]
-                )
+                reason = re.sub(r"[-+]?\d[\d.e+-]*( s| min| h)?", "", text)
+                notes.setdefault(reason, (text, []))[1].append(entry["model"])
         sentences = []
         for text, models in notes.values():
             first, *others = dict.fromkeys(models)
@@ -90,13 +87,13 @@ class Narrative(Summary):
 
     def audit_notes(self) -> list[str]:
         """What the audit's checks on itself noticed."""
-        several = len(self.models) > 1
-        return list(dict.fromkeys(f"{e['model']}: " * several + note for e in self.entries for note in e["notes"]))
+        notes = dict.fromkeys((entry["model"], note) for entry in self.entries for note in entry["notes"])
+        return [f"{model}: {note}" if len(self.models) > 1 else note for model, note in notes]
 
     def cautions(self) -> list[str]:
-        notes = ["These images are synthetic. The figures say nothing about real patients."] * self.run["data"][
-            "synthetic"
-        ]
+        notes = []
+        if self.run["data"]["synthetic"]:
+            notes.append("These images are synthetic. The figures say nothing about real patients.")
         for model in self.models:
             if (count := self.collapses(model)) and not self.doubts(model):
                 where = f" in {count} of {self.repeats} repeats" if self.repeats > 1 else ""
@@ -123,10 +120,8 @@ class Narrative(Summary):
                 "There is no record of what the model was trained on, so its overlap with these images is unknown. "
                 "Any overlap makes the figures too good."
             )
-        elif any(left_out):
-            notes.append(
-                f"{max(left_out)} images were left out because the model has learned from them or their group."
-            )
+        elif most := max(left_out):
+            notes.append(f"{most} images were left out because the model has learned from them or their group.")
         return notes
 
     def _class_cautions(self) -> list[str]:
@@ -134,7 +129,7 @@ class Narrative(Summary):
         for model in self.models:
             if absent := self.absent_classes(model):
                 where = f"For {model}, no" if self.run.get("multi_label") else "No"
-                if any(entry["class_images"][name] for entry in self.of(model) for name in absent):
+                if any(entry["class_images"][name] for entry in self.entries_of(model) for name in absent):
                     where = "In some repeats, no"
                 notes.append(
                     f"{where} test image has the class {' or '.join(absent)}. The figures say nothing about such "
@@ -148,21 +143,18 @@ class Narrative(Summary):
             )
         return list(dict.fromkeys(notes))
 
-    def _describe(self, model: str, subject: str, disease: str | None = None) -> str:
+    def _describe(self, model: str, name: str, disease: str | None = None) -> str:
         def hundred(metric: str, eps: float) -> str:
             return _of_hundred(self.value(model, metric, eps))
 
         has_both = "sensitivity" in self.metrics and not any(pd.isna(self.value(model, m, 0)) for m in self.metrics)
         if not has_both:
             return (
-                f"{subject} is right on {hundred('balanced_accuracy', 0)} of 100 images, with each class counted "
+                f"{name} is right on {hundred('balanced_accuracy', 0)} of 100 images, with each class counted "
                 f"equally. Under attack it is right on {hundred('balanced_accuracy', self.eps)}."
             )
         return (
-            f"{subject} finds {hundred('sensitivity', 0)} of 100 images with {disease or self.run['positive']}, "
+            f"{name} finds {hundred('sensitivity', 0)} of 100 images with {disease or self.run['positive']}, "
             f"and is right on {hundred('specificity', 0)} of 100 without. Under attack it finds "
             f"{hundred('sensitivity', self.eps)}, and is right on {hundred('specificity', self.eps)}."
         )
-
-    def _overlaps(self, leader: str, other: str) -> bool:
-        return not self.difference(leader, other, "balanced_accuracy", self.eps).low > 0

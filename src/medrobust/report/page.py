@@ -1,4 +1,4 @@
-"""Filling the report's template."""
+"""The report as HTML: the whole page, or its opening for a notebook."""
 
 from typing import Any
 
@@ -10,35 +10,35 @@ from medrobust.auditing.tables.results import Results
 from medrobust.progress import duration
 from medrobust.report import clinical, figures, smoothing
 from medrobust.report.narrative import Narrative
-from medrobust.report.summary import METRIC_NAMES, grey_levels, listed
+from medrobust.report.summary import METRIC_NAMES, listed
+from medrobust.threats.lp import in_grey_levels
 
 _EXAMPLES_PER_MODEL = 2
 _MOST_CURVES = 3
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+)
+_TEMPLATES.filters.update(grey_levels=in_grey_levels, duration=duration, listed=listed)
+_TEMPLATES.globals.update(clinical=clinical, metric_names=METRIC_NAMES)
 
 
 def render(results: Results) -> str:
     summary = Narrative(results)
     attacks = list(results.run["audit"]["attacks"])
     tests = ["worst", *attacks] if 1 < len(attacks) <= _MOST_CURVES else ["worst"]
-    environment = Environment(
-        loader=PackageLoader("medrobust.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(grey_levels=grey_levels, duration=duration, listed=listed)
-    return environment.get_template("report.html").render(
+    return _TEMPLATES.get_template("report.html").render(
         summary=summary,
-        clinical=clinical,
         run=results.run,
-        metric_names=METRIC_NAMES,
         curves={test: figures.robustness_figure(summary, test) for test in tests},
         band_figure=figures.robustness_figure(summary, "proved") if summary.has_proofs else None,
         smoothing=None if results.smoothing.empty else (smoothing.caption(summary), smoothing.table(summary)),
         training_figure=None if results.training.empty else figures.training_figure(summary),
         examples={model: [_show(e) for e in found[:_EXAMPLES_PER_MODEL]] for model, found in results.examples.items()},
     )
+
+
+def render_for_notebook(results: Results) -> str:
+    return _TEMPLATES.get_template("notebook.html").render(summary=Narrative(results), run=results.run)
 
 
 def _show(example: Example) -> dict[str, Any]:

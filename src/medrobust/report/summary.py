@@ -9,6 +9,7 @@ import pandas as pd
 from medrobust.auditing.tables.results import Results
 from medrobust.metrics.confidence_intervals import Estimate
 from medrobust.threats import Threat
+from medrobust.threats.lp import in_grey_levels
 
 METRIC_NAMES = {
     "balanced_accuracy": "Balanced accuracy",
@@ -20,11 +21,6 @@ Table = list[list[str]]
 """A header, then rows."""
 
 
-def grey_levels(eps: float) -> str:
-    levels = f"{255 * eps:.3g}"
-    return f"{levels} grey level{'s' * (levels != '1')}"
-
-
 def listed(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
@@ -34,33 +30,34 @@ def _with_spread(value: float, spread: float, style: str) -> str:
 
 
 class Summary:
+    """Look-ups in the result tables. `eps` is the largest ε tested, and `entries` has one for each model and repeat."""
+
     def __init__(self, results: Results) -> None:
         self.results = results
         self.run = results.run
         self.entries: list[dict[str, Any]] = self.run["models"]
         self.models = list(dict.fromkeys(entry["model"] for entry in self.entries))
         self.failures: list[dict[str, Any]] = self.run.get("failures", [])
-        self.repeats = max(len(self.of(model)) for model in self.models)
+        self.repeats = max(len(self.entries_of(model)) for model in self.models)
         self.grid: list[float] = list(self.run["audit"]["eps"])
         self.eps = self.grid[-1]
         self.threat = Threat(self.eps, self.run["audit"]["norm"])
         self.metrics = [name for name in METRIC_NAMES if results.summary.metric.eq(name).any()]
+        self.headline_metrics = ["sensitivity", "specificity"] if "sensitivity" in self.metrics else ["accuracy"]
         self.has_proofs = bool(results.summary.value[results.summary.test == "proved"].gt(0).any())
         grouped = results.summary.groupby(["model", "test", "metric", "eps"])
         self._pooled = grouped.agg(
             value=("value", "mean"), spread=("value", "std"), low=("ci_low", "mean"), high=("ci_high", "mean")
         ).reset_index()
-        self.is_hardening = self.run.get("call", {}).get("function") == "harden"
-        self._differences = {
-            (row["model"], row["against"], row["test"], row["eps"], row["metric"]): Estimate(
-                row["difference"], row["ci_low"], row["ci_high"]
-            )
-            for row in results.comparisons.to_dict("records")
-        }
-        self._curves: dict[tuple[str, str, str], pd.DataFrame] = {}
         if self.repeats > 1:
             self._pooled["low"] = self._pooled.value - self._pooled.spread
             self._pooled["high"] = self._pooled.value + self._pooled.spread
+        self.is_hardening = self.run.get("call", {}).get("function") == "harden"
+        self._differences = {
+            (r["model"], r["against"], r["test"], r["eps"], r["metric"]): (r["difference"], r["ci_low"], r["ci_high"])
+            for r in results.comparisons.to_dict("records")
+        }
+        self._curves: dict[tuple[str, str, str], pd.DataFrame] = {}
 
     def curve(self, model: str, test: str, metric: str) -> pd.DataFrame:
         """`value`, `low` and `high` by ε, from the clean figure at 0."""
@@ -76,12 +73,12 @@ class Summary:
     def has(self, test: str, metric: str) -> bool:
         return bool(((self._pooled.test == test) & (self._pooled.metric == metric)).any())
 
-    def of(self, model: str) -> list[dict[str, Any]]:
+    def entries_of(self, model: str) -> list[dict[str, Any]]:
         return [entry for entry in self.entries if entry["model"] == model]
 
     def absent_classes(self, model: str) -> list[str]:
-        """Those that some repeat has no test image of."""
-        counts = [entry["class_images"] for entry in self.of(model)]
+        """The classes that have no test image in some repeat."""
+        counts = [entry["class_images"] for entry in self.entries_of(model)]
         return [name for name in self.run["classes"] if not all(images[name] for images in counts)]
 
     def difference(self, model: str, against: str, metric: str, eps: float) -> Estimate:
@@ -90,13 +87,13 @@ class Summary:
         if (against, model, *figure) in self._differences:
             value, low, high = self._differences[against, model, *figure]
             return Estimate(0 - value, 0 - high, 0 - low)  # -value would be printed as -0.0
-        return self._differences.get((model, against, *figure), Estimate(math.nan, math.nan, math.nan))
+        return Estimate(*self._differences.get((model, against, *figure), [math.nan] * 3))
 
     def collapses(self, model: str) -> int:
-        return sum(entry["collapsed"] for entry in self.of(model))
+        return sum(entry["collapsed"] for entry in self.entries_of(model))
 
     def doubts(self, model: str) -> list[str]:
-        return list(dict.fromkeys(doubt for entry in self.of(model) for doubt in entry["doubts"]))
+        return list(dict.fromkeys(doubt for entry in self.entries_of(model) for doubt in entry["doubts"]))
 
     def label(self, model: str) -> str:
         return f"{model} ({flaw})" if (flaw := self._flaw(model)) else model
@@ -107,7 +104,7 @@ class Summary:
         return next((name for name, applies in flaws.items() if applies), "")
 
     def ranking(self) -> list[str]:
-        """Most robust first. A flawed one is left out: one answer for all, for one thing, is hard to attack."""
+        """Most robust first, without the flawed models. A collapsed one is hard to attack, but useless."""
         sound = [model for model in self.models if not self._flaw(model)]
         return sorted(sound, key=lambda model: -self.value(model, "balanced_accuracy", self.eps))
 
@@ -119,31 +116,26 @@ class Summary:
 
     @property
     def headline_caption(self) -> str:
-        return (
-            f"Clean, and under the attacks tried at {self.threat.symbol} ε = {self.eps:.4g} ({grey_levels(self.eps)}). "
-            f"In percent, {self.spread_meaning}."
-        )
+        ball = f"{self.threat.symbol} ε = {self.eps:.4g} ({in_grey_levels(self.eps)})"
+        return f"Clean, and under the attacks tried at {ball}. In percent, {self.spread_meaning}."
 
     def cell(self, model: str, metric: str, eps: float, test: str = "worst") -> str:
-        value, spread, low, high = 100 * self.curve(model, test, metric).loc[eps].to_numpy()
+        """A figure with its spread over repeats, or else its interval. In percent, but for the AUC."""
+        scale, style, ends = (1, ".3f", ".2f") if metric == "auc" else (100, ".1f", ".0f")
+        value, spread, low, high = scale * self.curve(model, test, metric).loc[eps].to_numpy()
         if pd.isna(value):
             return "no cases"
-        return _with_spread(value, spread, ".1f") if self.repeats > 1 else f"{value:.1f} ({low:.0f}–{high:.0f})"
-
-    def area(self, model: str, eps: float) -> str:
-        value, spread, low, high = self.curve(model, "worst", "auc").loc[eps].to_numpy()
-        if pd.isna(value):
-            return "no cases"
-        return _with_spread(value, spread, ".3f") if self.repeats > 1 else f"{value:.3f} ({low:.2f}–{high:.2f})"
+        if self.repeats > 1:
+            return _with_spread(value, spread, style)
+        return f"{value:{style}} ({low:{ends}}–{high:{ends}})"
 
     def headline_table(self) -> Table:
-        others = ["sensitivity", "specificity"] if "sensitivity" in self.metrics else ["accuracy"]
         columns = [("balanced_accuracy", 0.0, "worst"), ("balanced_accuracy", self.eps, "worst")]
         if self.has_proofs:
             columns.append(("balanced_accuracy", self.eps, "proved"))
         if self.is_hardening and "sensitivity" in self.metrics:
             columns.append(("sensitivity", 0.0, "worst"))
-        columns += [(metric, self.eps, "worst") for metric in others]
+        columns += [(metric, self.eps, "worst") for metric in self.headline_metrics]
         header = [
             f"{METRIC_NAMES[metric]}, {'proved' if test == 'proved' else 'attacked' if eps else 'clean'}"
             for metric, eps, test in columns
@@ -159,30 +151,21 @@ class Summary:
         return [["ε", "Grey levels", *map(self.label, self.models)], *rows]
 
     def training_table(self) -> Table:
-        seconds = {model: pd.Series([entry["training_seconds"] for entry in self.of(model)]) for model in self.models}
+        seconds = {m: pd.Series([entry["training_seconds"] for entry in self.entries_of(m)]) for m in self.models}
         base = "nominal" if "nominal" in seconds else self.models[0]
-        rows = []
+        table = [["Model", "Network", "Epochs", "Trained against", "Training time, s", f"Against {base}", "Epoch kept"]]
         for model, times in seconds.items():
-            settings = self.of(model)[0]["training"]
-            threat = Threat(settings["eps"], settings["norm"])
-            special = {"smooth": "noise of σ = {eps}", "rub-head": "{ball} ε = {eps} on features"}
-            against = special.get(settings["method"], "{ball} ε = {eps}").format(
-                ball=threat.symbol, eps=f"{threat.eps:.4g}"
-            )
-            rows.append(
-                [
-                    self.label(model),
-                    settings["arch"] + ", pretrained" * settings["pretrained"],
-                    str(settings["epochs"]),
-                    against if threat.eps else "nothing",
-                    _with_spread(times.mean(), times.std(), ",.1f"),
-                    f"{times.mean() / seconds[base].mean():.1f}×",
-                    "the mean"
-                    if settings.get("averages")
-                    else ", ".join(str(e["chosen_epoch"]) for e in self.of(model)),
-                ]
-            )
-        return [
-            ["Model", "Network", "Epochs", "Trained against", "Training time, s", f"Against {base}", "Epoch kept"],
-            *rows,
-        ]
+            entries = self.entries_of(model)
+            settings = entries[0]["training"]
+            network = f"{settings['arch']}, pretrained" if settings["pretrained"] else settings["arch"]
+            time = [_with_spread(times.mean(), times.std(), ",.1f"), f"{times.mean() / seconds[base].mean():.1f}×"]
+            kept = "the mean" if settings.get("averages") else ", ".join(str(e["chosen_epoch"]) for e in entries)
+            table.append([self.label(model), network, str(settings["epochs"]), _trained_against(settings), *time, kept])
+        return table
+
+
+def _trained_against(settings: dict[str, Any]) -> str:
+    threat = Threat(settings["eps"], settings["norm"])
+    ball = f"{threat.symbol} ε = {threat.eps:.4g}"
+    special = {"smooth": f"noise of σ = {threat.eps:.4g}", "rub-head": f"{ball} on features"}
+    return special.get(settings["method"], ball) if threat.eps else "nothing"

@@ -1,8 +1,11 @@
-"""Tables as CSV that a spreadsheet can open safely."""
+"""Tables as text: CSV that a spreadsheet can open safely, and columns on a terminal."""
 
 import re
 
 import pandas as pd
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
 _FORMULA = re.compile(r"^(?=\s*[=+@-]|[\t\r])")
 
@@ -14,3 +17,12 @@ def csv_text(table: pd.DataFrame, float_format: str | None = None) -> str:
         if pd.api.types.is_string_dtype(table[name]):
             safe[name] = table[name].map({text: _FORMULA.sub("'", text) for text in table[name].unique()})
     return safe.to_csv(index=False, float_format=float_format, lineterminator="\n")
+
+
+def print_table(console: Console, caption: str, cells: list[list[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for number, name in enumerate(cells[0]):
+        table.add_column(name, justify="right" if number else "left", overflow="fold")
+    for row in cells[1:]:
+        table.add_row(*row)
+    console.print(f"\n{caption}", table)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from medrobust.data.dataset import Dataset
 from medrobust.data.digests import digest
+from medrobust.files import changed_settings
 from medrobust.models.preprocessing import Preprocessed
 from medrobust.models.storage.file import weights_digest
 from medrobust.models.storage.identity import model_digest
@@ -23,11 +24,11 @@ NOT_SETTINGS = ("out", "device", "progress", "replace", "ray")
 
 
 def describe_call(function: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Data and models are *inputs*: a digest, and how they were opened if they came from a file."""
-    given = {name: value for name, value in arguments.items() if name not in (*NOT_SETTINGS, "choices")}
+    """The call as JSON. Data and models are stored as *inputs*: a digest, and how they were opened, if from a file."""
+    given = {name: value for name, value in arguments.items() if name not in NOT_SETTINGS}
     if isinstance(pair := given.get("data"), tuple | list):
         given["data"] = _input("tensors", digest("".join(map(_values_digest, pair)).encode()))
-    settings = {name: _plain(value) for name, value in (given | arguments.get("choices", {})).items()}
+    settings = {name: _plain(value) for name, value in given.items()}
     for name in ("groups", "by"):
         if isinstance(given.get(name), Iterable if name == "groups" else Mapping):  # these are about patients
             settings[name] = _input("values", _values_digest(given[name]))
@@ -39,30 +40,23 @@ def is_input(value: Any) -> bool:
 
 
 def differences(before: Any, now: dict[str, Any]) -> list[str]:
-    """In words. A study may gain methods and repeats."""
+    """A phrase for each way in which a stored call differs from this one. A study may gain methods and repeats."""
     if not isinstance(before, dict) or not isinstance(old := before.get("arguments"), dict):
         return ["they are not on record"]
     if before.get("function") != now["function"]:
         return [f"it came from {before.get('function')}, not {now['function']}"]
-    changes, new = [], now["arguments"]
-    for name in dict.fromkeys([*new, *old]):
-        was, has = _content(old.get(name)), _content(new.get(name))
-        if was != has and not _has_grown(name, was, has):
-            is_short = not any(isinstance(value, dict) or "digest:" in str(value) for value in (was, has))
-            changes.append(f"{name} was {was}, now {has}" if is_short else f"another {name}")
-    return changes
-
-
-def _has_grown(name: str, was: Any, has: Any) -> bool:
-    if name == "methods" and isinstance(was, dict):
-        return bool(was.items() <= has.items())
-    return name == "repeats" and isinstance(was, int) and was <= has
+    was, has = ({name: _content(value) for name, value in call.items()} for call in (old, now["arguments"]))
+    if isinstance(was.get("methods"), dict) and was["methods"].items() <= has.get("methods", {}).items():
+        was["methods"] = has.get("methods")
+    if isinstance(was.get("repeats"), int) and was["repeats"] <= has.get("repeats", 0):
+        was["repeats"] = has.get("repeats")
+    return changed_settings(was, has)
 
 
 def _content(value: Any) -> Any:
-    """Where a file lies makes no difference."""
+    """With each input cut down to its digest, since it makes no difference where a file lies."""
     if is_input(value):
-        return f"digest:{value.get('digest')}"
+        return {"digest": value.get("digest")}
     return {key: _content(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 

@@ -11,19 +11,10 @@ from typing import Any
 import pandas as pd
 from PIL import Image
 
+from medrobust import files
 from medrobust.auditing.tables.provenance import FORMAT_VERSION
 from medrobust.auditing.tables.results import TABLES, Results
 from medrobust.errors import InputError
-from medrobust.files import (
-    atomic_write,
-    locked,
-    read_json,
-    remove_scratch,
-    require_folder,
-    require_own,
-    write_json,
-    write_text,
-)
 from medrobust.parallel import rank_zero_only
 from medrobust.report.tables import csv_text
 from medrobust.runs.call import differences
@@ -46,39 +37,40 @@ _REPORT_MARK = re.compile(rb"<title>Robustness report: .*<dt>Run</dt>\s*<dd>medr
 
 
 @contextmanager
-def claimed(folder: Path | None, call: dict[str, Any], *, replace: bool) -> Iterator[None]:
+def lock_run_dir(folder: Path | None, call: dict[str, Any], *, replace: bool) -> Iterator[None]:
     """Keep other runs out. Refuses a folder that holds the results of another call, unless told to `replace` them."""
     if folder:
         require_own_results(folder)
-    with locked(folder):
+    with files.locked(folder):
         if folder and not replace:
             _require_same_call(folder, call)
         yield
 
 
-def read_run(path: Path) -> dict[str, Any]:
-    run = read_json(path)
-    if not isinstance(run, dict) or not isinstance(run.get("format_version"), int):
-        raise InputError(f"{path} was not written by medrobust.")
-    if run["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a newer medrobust. Upgrade to read it.")
-    return run
+def stored_call(path: Path) -> Any:
+    """What a run.json or a training.json holds of the call that made it, which may be nothing."""
+    return files.read_run_record(path, FORMAT_VERSION).get("call")
 
 
 @rank_zero_only
 def require_own_results(folder: Path) -> None:
     """Refuse a folder in which something that medrobust did not write has the name of a result."""
     for name in (_IMAGES, "earlier", "progress"):
-        require_folder(folder / name)
-    require_own(folder / _RUN, lambda path: "medrobust" in read_json(path)["versions"] and read_json(path)["models"])
-    require_own(folder / _REPORT, lambda path: _REPORT_MARK.search(path.read_bytes()))
+        files.require_folder(folder / name)
+    files.require_own(folder / _RUN, _is_own_run)
+    files.require_own(folder / _REPORT, lambda path: _REPORT_MARK.search(path.read_bytes()))
     for name in _TABLE_FILES.values():
-        require_own(folder / name, _has_own_header)
+        files.require_own(folder / name, _has_own_header)
     listing, exported = folder / _TABLE_FILES["adversarial"], set[Path]()
     if listing.exists():
         exported = {folder / line.rpartition(",")[2] for line in listing.read_text("utf-8", "replace").splitlines()}
     for picture in (folder / _IMAGES).glob(_PICTURES):
-        require_own(picture, lambda path: path in exported)
+        files.require_own(picture, lambda path: path in exported)
+
+
+def _is_own_run(path: Path) -> bool:
+    run = files.read_json(path)
+    return "medrobust" in run["versions"] and bool(run["models"])
 
 
 def _has_own_header(path: Path) -> bool:
@@ -89,7 +81,7 @@ def _has_own_header(path: Path) -> bool:
 
 @rank_zero_only
 def _require_same_call(folder: Path, call: dict[str, Any]) -> None:
-    if (folder / _RUN).exists() and (changes := differences(read_run(folder / _RUN).get("call"), call)):
+    if (folder / _RUN).exists() and (changes := differences(stored_call(folder / _RUN), call)):
         raise InputError(
             f"{folder} holds a finished run with other settings ({'; '.join(changes)}). Choose another folder, "
             f"or give --replace, which moves those results to {folder / 'earlier'}."
@@ -108,27 +100,28 @@ def save_results(results: Results, folder: Path) -> Path:
     tables["adversarial"] = results.adversarial.drop(columns="pixels", errors="ignore").assign(file=list(pictures))
     texts = {_TABLE_FILES[name]: csv_text(table) for name, table in tables.items() if not table.empty}
     require_own_results(folder)
-    with locked(folder):
-        remove_scratch(folder, [_RUN, _REPORT, *_TABLE_FILES.values()])
-        remove_scratch(folder / _IMAGES, [_PICTURES])
-        if not _holds(folder, results.run, texts, list(pictures)):
+    with files.locked(folder):
+        files.remove_scratch(folder, [_RUN, _REPORT, *_TABLE_FILES.values()])
+        files.remove_scratch(folder / _IMAGES, [_PICTURES])
+        if not _is_saved(folder, results.run, texts, list(pictures)):
             from medrobust.report.page import render
 
             page = render(results)
             _set_aside(folder)
             # Before the pictures, since a picture is known as ours by its row in the table.
             for name, text in (texts | {_REPORT: page}).items():
-                write_text(folder / name, text)
+                files.write_text(folder / name, text)
             for name, pixels in pictures.items():
-                with atomic_write(folder / name) as scratch:
+                with files.atomic_write(folder / name) as scratch:
                     Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).save(scratch, "PNG")
-            write_json(folder / _RUN, results.run)
+            files.write_json(folder / _RUN, results.run)
     return folder / _REPORT
 
 
-def _holds(folder: Path, run: dict[str, Any], texts: dict[str, str], pictures: list[str]) -> bool:
+def _is_saved(folder: Path, run: dict[str, Any], texts: dict[str, str], pictures: list[str]) -> bool:
+    """Whether the folder already holds just these results."""
     with suppress(FileNotFoundError, InputError):
-        before = read_run(folder / _RUN).get("call", {})
+        before = stored_call(folder / _RUN)
         return (
             not differences(before, run["call"])
             and not differences(run["call"], before)
@@ -140,9 +133,9 @@ def _holds(folder: Path, run: dict[str, Any], texts: dict[str, str], pictures: l
 
 def _set_aside(folder: Path) -> None:
     """In the reverse order of writing, so that what a kill leaves behind is still known as ours."""
-    files = [folder / _RUN, *(folder / _IMAGES).glob(_PICTURES), folder / _REPORT]
-    files += [folder / name for name in _TABLE_FILES.values()]
+    paths = [folder / _RUN, *(folder / _IMAGES).glob(_PICTURES), folder / _REPORT]
+    paths += [folder / name for name in _TABLE_FILES.values()]
     aside = next(path for number in count(1) if not os.path.lexists(path := folder / "earlier" / str(number)))
-    for file in filter(Path.exists, files):
+    for file in filter(Path.exists, paths):
         (target := aside / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         file.rename(target)

@@ -1,0 +1,37 @@
+"""The main figures and cautions as text, for the command line and for `print(result)`."""
+
+import io
+
+from rich.console import Console
+
+from medrobust.auditing.tables.results import Results
+from medrobust.report import clinical, smoothing
+from medrobust.report.narrative import Narrative
+from medrobust.report.tables import print_table
+
+
+def print_results(console: Console, results: Results) -> None:
+    """The console must have markup turned off, since names are the user's text."""
+    summary = Narrative(results)
+    for sentence in clinical.hardening_sentences(summary):
+        console.print(f"\n{sentence}", style="bold")
+    print_table(console, summary.headline_caption, summary.headline_table())
+    if results.run["kind"] == "audit" and (harms := clinical.harm_table(summary, narrow=True)):
+        patients = f"Of 100 patients with {results.run['positive']}, and without."
+        print_table(console, f"{patients} {clinical.threshold_sentence(summary)}", harms)
+    if differences := clinical.comparison_table(summary):
+        print_table(console, clinical.comparison_caption(summary), differences)
+    if not results.smoothing.empty:
+        print_table(console, smoothing.caption(summary), smoothing.table(summary))
+    for caution in summary.audit_notes() + summary.proof_notes() + summary.cautions():
+        console.print(caution, style="yellow")
+    console.print(summary.limits)
+    for met, line in clinical.requirement_lines(summary):
+        console.print(line, style="bold green" if met else "bold red")
+
+
+def as_text(results: Results) -> str:
+    text = io.StringIO()
+    console = Console(file=text, width=100, color_system=None, force_jupyter=False, markup=False, emoji=False)
+    print_results(console, results)
+    return "\n".join(line.rstrip() for line in text.getvalue().strip().splitlines())
