@@ -66,13 +66,13 @@ def test_the_commands_run(page, files):
             assert typer.main.get_command(app).commands[name].make_context(name, _with_ray_address(arguments)).params
             continue
         make_foreign_models(arguments)
-        extra = SHORT.get(name, "").split() + ["--size", "16"] * (name in SHORT)
+        extra = [*SHORT[name].split(), "--size", "16"] if name in SHORT else []
         if "--from" in arguments and "--eps" in arguments and not {"verifier", "rub-head"} & set(arguments):
             extra += ["--quick", "--budget", "0"]
-        if name == "audit":
-            extra += ["--quick"] * ("--require" not in arguments) + ["--budget", "0"] * (
-                "--iterations" not in arguments
-            )
+        if name == "audit" and "--require" not in arguments:
+            extra += ["--quick"]
+        if name == "audit" and "--iterations" not in arguments:
+            extra += ["--budget", "0"]
         with pytest.raises(SystemExit) as stop:
             main([name, *arguments, *extra])
         assert stop.value.code in ((0, 1) if name == "audit" else (0,)), arguments  # 1 is a verdict on the model

@@ -52,9 +52,8 @@ def test_help_lists_the_registered_attacks(command):
     assert names_listed(option(command, "attacks").help) == sorted(built_in)
 
 
-@pytest.mark.parametrize(("command", "name"), [("train", "method"), ("study", "methods")])
-def test_help_lists_the_registered_methods(command, name):
-    assert names_listed(option(command, name).help) == sorted(mr.objectives.OBJECTIVES)
+def test_help_lists_the_registered_methods():
+    assert names_listed(option("train", "method").help) == sorted(mr.objectives.OBJECTIVES)
 
 
 @pytest.mark.parametrize("command", ["audit", "study", "train", "verify"])

@@ -21,13 +21,9 @@ pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium")
 
 
 def browse(folder, *options):
-    # Its sandbox refuses to start for root, as in a container.
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        f"--user-data-dir={folder / 'profile'}",
-        *["--no-sandbox"] * (os.getuid() == 0),
-    ]
+    flags = ["--headless", "--disable-gpu", f"--user-data-dir={folder / 'profile'}"]
+    if os.getuid() == 0:  # its sandbox refuses to start for root, as in a container
+        flags.append("--no-sandbox")
     offline = ["--disable-background-networking", "--disable-component-update", "--no-first-run"]
     offline.append("--host-resolver-rules=MAP * ~NOTFOUND")
     command = [BROWSER, *flags, *offline, *options, (folder / "report.html").as_uri()]

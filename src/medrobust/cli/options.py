@@ -9,13 +9,8 @@ from medrobust.cli.groups import flag, option
 
 Data = Annotated[Path, Argument(metavar="DATA", help="Class folders, a label table, a .npz file or a MedMNIST name.")]
 
-# The registries import PyTorch, so their names are written out here. A test keeps the two in step.
-ATTACK_NAMES = "fgsm, bim, pgd, apgd, square, minimum-norm, cw, jsma, universal or transfer"
-METHOD_NAMES = (
-    "steady, nominal, fgsm, fast, pgd, arub, trades, mart, mpadvt or distill. "
-    "For proofs: ibp, mtl-ibp, pvt, pvt-direct, wong-kolter, rub or smooth. "
-    "On a trained model: verifier or rub-head. M:NORM names a ball, as in arub:l1."
-)
+# The registries import PyTorch, so their names are written out, here and in train.py. A test keeps them in step.
+_ATTACKS = "fgsm, bim, pgd, apgd, square, minimum-norm, cw, jsma, universal or transfer"
 
 OUT = {"out": option(Path, "DIR", "The folder to write to.", ...)}
 REPLACE = {"replace": flag("--replace", "Move the results of other settings in --out to earlier/ in it.")}
@@ -23,7 +18,7 @@ NORM = {"norm": option(str, "linf|l2|l1", "The ball that the perturbation lies i
 THREAT = {"eps": option(str, "E", "The radius to train against, as 0.004 or 1/255. Pixels run from 0 to 1."), **NORM}
 QUICK = {"quick": flag("--quick", "Attack with PGD alone. Its figures may be too good.")}
 ATTACKS = {
-    "attacks": option(str, "A,A", f"Default: standard, the ensemble. Also {ATTACK_NAMES}. A:CLASS targets a class."),
+    "attacks": option(str, "A,A", f"Default: standard, the ensemble. Also {_ATTACKS}. A:CLASS targets a class."),
     **QUICK,
     "steps": option(int, "N", "Steps of each PGD attack in the audit.", 10),
 }

@@ -6,7 +6,7 @@ from medrobust.cli.groups import option, with_options
 from medrobust.cli.output import conclude
 
 _METHODS = {
-    "methods": option(str, "M,M", f"Any of {options.METHOD_NAMES}", "nominal,fgsm,pgd,arub,arub:l1"),
+    "methods": option(str, "M,M", "The methods to compare, as for train --method.", "nominal,fgsm,pgd,arub,arub:l1"),
     "repeats": option(int, "N", "Models of each method. Default: 3; thesis: 10."),
 }
 _AUDIT = {

@@ -6,13 +6,18 @@ from medrobust.cli import inputs, options
 from medrobust.cli.groups import option, with_options
 from medrobust.cli.output import conclude, console, show_model
 
+_METHODS = (
+    "steady, nominal, fgsm, fast, pgd, arub, trades, mart, mpadvt or distill. "
+    "For proofs: ibp, mtl-ibp, pvt, pvt-direct, wong-kolter, rub or smooth. "
+    "On a trained model: verifier or rub-head. M:NORM names a ball, as in arub:l1."
+)
 _START = {"start": option(Path, "MODEL", "A trained model to harden, and compare with.", None, "--from")}
 _AUDIT = options.QUICK | options.PROOFS | options.REPLACE
 
 
 @with_options(
     {
-        "Method and threat": {"method": option(str, "M", options.METHOD_NAMES, "steady"), **options.THREAT},
+        "Method and threat": {"method": option(str, "M", _METHODS, "steady"), **options.THREAT},
         "Results": options.OUT,
         "Training": options.TRAINING,
         "Hardening a trained model": _START | options.FOREIGN_MODEL,
