@@ -20,21 +20,29 @@ def scaled_batch_size(size: int) -> int:
 
 
 class Backoff:
-    """Runs work again with every batch size halved, for as long as memory runs out. It keeps what it learns."""
+    """Runs work again with every batch size halved, for as long as memory runs out. It keeps what it learns.
+
+    Call it with the work, or write the loop out: `while True: with backoff: return work()`.
+    """
 
     def __init__(self) -> None:
-        self._halvings = _halvings.get()
+        self._halvings, self._has_failed = _halvings.get(), False
 
     def __call__(self, work: Callable[[], R]) -> R:
         while True:
-            token = _halvings.set(self._halvings)
-            try:
+            with self:
                 return work()
-            except torch.OutOfMemoryError:
-                if self._halvings >= _MOST_HALVINGS:
-                    raise InputError("The device has too little free memory for even one image at a time.") from None
-            finally:
-                _halvings.reset(token)
-            # Only now that the exception is gone are the failed attempt's tensors free.
-            self._halvings += 1
+
+    def __enter__(self) -> None:
+        if self._has_failed:  # only now that the exception is gone are the failed attempt's tensors free
             torch.cuda.empty_cache()
+        self._token = _halvings.set(self._halvings)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        _halvings.reset(self._token)
+        self._has_failed = isinstance(error, torch.OutOfMemoryError)
+        if self._has_failed:
+            if self._halvings >= _MOST_HALVINGS:
+                raise InputError("The device has too little free memory for even one image at a time.") from None
+            self._halvings += 1
+        return self._has_failed

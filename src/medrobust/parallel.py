@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -27,7 +27,11 @@ _objects: ContextVar[Any] = ContextVar("the process group for Python objects", d
 
 @contextmanager
 def distributed() -> Iterator[None]:
-    """Under torchrun, all processes share each `train` and `audit` in this block. Otherwise it does nothing."""
+    """Under torchrun, all processes share each `train` and `audit` in this block. Otherwise it does nothing.
+
+    Returns:
+        A context manager.
+    """
     is_ours = dist.is_available() and not dist.is_initialized()
     if world_size() > 1 or not dist.is_available() or (is_ours and "TORCHELASTIC_RUN_ID" not in os.environ):
         yield
@@ -58,17 +62,41 @@ def own_rows(rows: int) -> slice:
     return slice(rows * rank() // world_size(), rows * (rank() + 1) // world_size())
 
 
-def map_over_ranks(work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """`map`, with each item done by one process. All get every result, or the same error. No result may be on a GPU."""
+@contextmanager
+def all_gather() -> Iterator[list[Any]]:
+    """In the block each process works alone, and appends its results to the list. No result may be on a GPU.
+
+    After the block the list holds the results of all, in the order of their ranks; or all raise the same error.
+    """
+    results: list[Any] = []
     if world_size() == 1:
-        yield from map(work, items)
+        yield results
         return
+    group, error = _objects.get(), None
+    outcomes: list[Any] = [None] * world_size()
+    token = _objects.set(None)  # the others are not here to take part
+    try:
+        yield results
+    except (InputError, OSError) as raised:
+        error = raised
+    finally:
+        _objects.reset(token)
+    dist.all_gather_object(outcomes, (results, error), group)
+    outcomes[rank()] = results, error  # not copies, so the error keeps its traceback
+    for _, error in outcomes:
+        if error:
+            raise error
+    results[:] = [result for theirs, _ in outcomes for result in theirs]
+
+
+def map_over_ranks(work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """`map`, with each item done by one process. All get every result, or the same error."""
     for start in range(0, len(items), world_size()):
-        turn = items[start : start + world_size()]
-        outcomes: list[Any] = [None] * world_size()
-        own = _attempt(partial(work, turn[rank()])) if rank() < len(turn) else None
-        dist.all_gather_object(outcomes, own, _objects.get())
-        yield from map(_unwrap, outcomes[: len(turn)])
+        own = start + rank()
+        with all_gather() as results:
+            if own < len(items):
+                results.append(work(items[own]))
+        yield from results
 
 
 def rank_zero_only(function: Callable[P, R]) -> Callable[P, R]:
@@ -76,11 +104,11 @@ def rank_zero_only(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def wrapper(*arguments: P.args, **keywords: P.kwargs) -> R:
-        if world_size() == 1:
-            return function(*arguments, **keywords)
-        own = _attempt(partial(function, *arguments, **keywords)) if rank() == 0 else None
-        dist.broadcast_object_list(outcome := [own], 0, _objects.get())
-        return _unwrap(own or outcome[0])  # type: ignore[no-any-return]
+        is_first = rank() == 0
+        with all_gather() as results:
+            if is_first:
+                results.append(function(*arguments, **keywords))
+        return results[0]  # type: ignore[no-any-return]
 
     return wrapper
 
@@ -99,20 +127,3 @@ def all_reduce(tensors: Sequence[Tensor], weight: float) -> None:
         dist.all_reduce(flat)
         for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(total.view(tensor.shape))
-
-
-def _attempt(work: Callable[[], R]) -> tuple[R | None, Exception | None]:
-    token = _objects.set(None)  # the others are not here to take part
-    try:
-        return work(), None
-    except (InputError, OSError) as error:
-        return None, error
-    finally:
-        _objects.reset(token)
-
-
-def _unwrap(outcome: Any) -> Any:
-    result, error = outcome
-    if error:
-        raise error
-    return result

@@ -11,7 +11,7 @@ from torch import nn
 
 import medrobust as mr
 from medrobust.attacks.base import AttackResult
-from medrobust.auditing.stages.eps_search import find_breaks
+from medrobust.auditing.stages.eps_search import EpsSearch
 from medrobust.models.margin import margin
 from tests.helpers import attack_only, batch, linear
 
@@ -24,8 +24,9 @@ def figure(result, test, metric="accuracy"):
 def test_the_search_finds_each_threshold_and_never_attacks_above_a_break(images):
     distance, slope = torch.tensor(images, dtype=torch.float64).T.contiguous()
     grid, broken_at, tried = torch.arange(1.0, 11, dtype=torch.float64), torch.full_like(distance, np.inf), set()
-
-    def probe(rows, eps):
+    search = EpsSearch(grid, distance, slope, torch.full((len(distance),), -1), torch.where(distance > 0, 10, 0))
+    for rows, eps_indices in search.probes(4):
+        eps = grid[eps_indices]
         pairs = set(zip(rows.tolist(), eps.tolist(), strict=True))
         assert (eps < broken_at[rows]).all()
         assert (distance[rows] > 0).all()
@@ -33,10 +34,8 @@ def test_the_search_finds_each_threshold_and_never_attacks_above_a_break(images)
         tried.update(pairs)
         broken_at[rows] = torch.where(eps >= distance[rows], eps, broken_at[rows])
         never = torch.zeros(len(rows), dtype=torch.bool)
-        return AttackResult(None, distance[rows] - eps, never, never)
-
-    known = torch.full((len(distance),), -1), torch.where(distance > 0, 10, 0)
-    assert torch.equal(find_breaks(probe, grid, distance, slope, 4, known).first, torch.searchsorted(grid, distance))
+        search.update(rows, eps_indices, AttackResult(None, distance[rows] - eps, never, never))
+    assert torch.equal(search.first_break, torch.searchsorted(grid, distance))
 
 
 @pytest.mark.parametrize(("norm", "dual", "scale"), [("linf", 1, 0.01), ("l2", 2, 0.03), ("l1", np.inf, 0.05)])

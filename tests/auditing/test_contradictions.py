@@ -1,5 +1,6 @@
 """An image that is both proved and broken stops the run, whichever stage finds it."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,12 +8,11 @@ from torch import nn
 import medrobust as mr
 from medrobust.attacks import ATTACKS
 from medrobust.attacks.fmn import FMN
-from medrobust.attacks.pgd import PGD
-from medrobust.auditing import journal
-from medrobust.auditing import pipeline as audit
-from medrobust.auditing.sanity import gradient_masking as escalation
+from medrobust.attacks.pgd import FGSM, PGD
+from medrobust.auditing import journal, pipeline
+from medrobust.auditing.sanity import gradient_masking
 from medrobust.auditing.stages.certify import Cascade
-from medrobust.auditing.state import SoundnessError
+from medrobust.auditing.state import Proofs, Record, SoundnessError
 from medrobust.bounds.bab.solve import Answer
 from medrobust.bounds.certifiers import CROWN, IBP, BranchAndBound
 from tests.helpers import always, unproved
@@ -40,10 +40,14 @@ def problem(distance):
 
 
 @pytest.fixture
-def weak_attacks(monkeypatch):
+def weak_ensemble(monkeypatch):
     for name in list(ATTACKS):
         monkeypatch.setitem(ATTACKS, name, always(PGD(1, rel_step_size=1e-3)))
-    monkeypatch.setattr(escalation.Escalation, "_first_symptom", lambda self: "")
+
+
+@pytest.fixture
+def weak_attacks(weak_ensemble, monkeypatch):
+    monkeypatch.setattr(gradient_masking, "_self_check", lambda *_: Record(value=""))
 
 
 @pytest.fixture
@@ -72,12 +76,9 @@ def test_the_minimum_norm_attack_stops_it(weak_attacks, prove_falsely, monkeypat
         mr.audit(*problem(0.01), 0.02, iterations=100)
 
 
-def test_a_self_check_stops_it(weak_attacks, prove_falsely, monkeypatch):
+def test_a_self_check_stops_it(weak_ensemble, prove_falsely, monkeypatch):
     prove_falsely(0.02)
-    monkeypatch.setattr(escalation, "PGD", lambda *_, **__: PGD(1, rel_step_size=0.4))
-    monkeypatch.setattr(
-        escalation.Escalation, "_first_symptom", lambda self: self._symptom([self.attacker.victim.fast], 1)
-    )
+    monkeypatch.setattr(gradient_masking, "PGD", lambda *_, **__: PGD(1, rel_step_size=0.4))
     with pytest.raises(SoundnessError, match=r"broken \(self-check\)"):
         mr.audit(*problem(0.01), [0.02, 0.04], iterations=100)
 
@@ -85,8 +86,8 @@ def test_a_self_check_stops_it(weak_attacks, prove_falsely, monkeypatch):
 @pytest.fixture
 def broken_only_above_one_level(monkeypatch):
     """Half a level breaks the image, but FGSM with these steps finds that only in the larger ball."""
-    monkeypatch.setitem(ATTACKS, "fgsm", always(PGD(1, rel_step_size=0.6)))
-    monkeypatch.setattr(escalation.Escalation, "run", lambda *_, **__: None)
+    monkeypatch.setitem(ATTACKS, "fgsm", always(FGSM(1, rel_step_size=0.6)))
+    monkeypatch.setattr(pipeline, "check_gradient_masking", lambda *_, **__: ())
     return *problem(0.9 * LEVEL), [LEVEL, 1.9 * LEVEL]
 
 
@@ -109,7 +110,9 @@ def test_a_counterexample_from_branching_stops_it(weak_attacks, prove_falsely, m
         mr.audit(*problem(0.01), [0.02, 0.04], attacks="fgsm", iterations=100)
 
 
-def test_a_counterexample_from_branching_gives_the_distance_and_the_example(weak_attacks):
+def test_a_counterexample_from_branching_gives_the_distance_and_the_example(weak_attacks, monkeypatch):
+    monkeypatch.setattr(FMN, "minimise", lambda self, net, x, *_: x)
+    monkeypatch.setitem(ATTACKS, "minimum-norm", FMN)
     result = mr.audit(*problem(0.01), 0.02, attacks="minimum-norm", iterations=1000)
     assert result.images.by.tolist() == ["branching", "interval"]
     assert 0.01 - 1e-6 <= result.distances.distance[0] <= 0.02
@@ -119,21 +122,21 @@ def test_a_counterexample_from_branching_gives_the_distance_and_the_example(weak
 
 
 def test_saved_work_that_proves_a_broken_image_stops_it(tmp_path, monkeypatch):
-    def interrupt(findings):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     def audit_it():
         return mr.audit(*problem(0.01), 0.02, attacks="fgsm", iterations=100, out=tmp_path)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(audit, "count_breaks_in_odds", interrupt)
+        patch.setattr(pipeline, "certify_smoothed", interrupt)
         audit_it()
     read = journal.Journal._read
 
     def with_false_proofs(*arguments):
         entry = read(*arguments)
-        if isinstance(entry[0], list) and "provers" in entry[0][1]:
-            entry[0][1]["provers"][:] = "interval"
+        if entry.record.proofs:
+            entry.record.proofs.append(Proofs("interval", rows=np.array([0]), eps_indices=np.array([0])))
         return entry
 
     monkeypatch.setattr(journal.Journal, "_read", with_false_proofs)

@@ -7,7 +7,7 @@ from torch import nn
 
 import medrobust as mr
 from medrobust.attacks.base import AttackResult
-from medrobust.auditing.stages.eps_search import find_breaks
+from medrobust.auditing.stages.eps_search import EpsSearch
 from tests.helpers import batch, linear, unproved
 
 GRID = [0.01 * k for k in range(1, 11)]
@@ -35,15 +35,13 @@ def test_an_attack_that_overshoots_in_a_large_ball_still_tries_the_small_one(att
 
 def probes(distance, slope, breaks):
     """The first break that the search finds for one image on the grid 1 to 10, and the ε that it attacks."""
-    tried = []
-
-    def probe(rows, eps):
-        tried.append(int(eps))
-        never = torch.zeros(1, dtype=torch.bool)
-        return AttackResult(None, torch.tensor([breaks.get(int(eps), distance - float(eps))]), never, never)
-
-    start = torch.tensor([distance]), torch.tensor([slope]), 4, (torch.tensor([-1]), torch.tensor([10]))
-    return int(find_breaks(probe, torch.arange(1.0, 11).double(), *start).first) + 1, sorted(tried)
+    tried, never = [], torch.zeros(1, dtype=torch.bool)
+    search = EpsSearch(torch.arange(1.0, 11).double(), *(torch.tensor([value]) for value in (distance, slope, -1, 10)))
+    for rows, eps_indices in search.probes(4):
+        tried.append(eps := int(eps_indices) + 1)
+        margin = torch.tensor([breaks.get(eps, distance - eps)])
+        search.update(rows, eps_indices, AttackResult(None, margin, never, never))
+    return int(search.first_break) + 1, sorted(tried)
 
 
 def test_a_survival_stands_only_for_radii_that_are_out_of_reach():

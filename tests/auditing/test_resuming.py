@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 import medrobust as mr
-from medrobust.auditing import journal
+from medrobust.auditing import journal, pipeline
 from medrobust.auditing.inputs.audited_model import AuditedModel
-from medrobust.auditing.stages import attack as attacking
 from medrobust.auditing.tables.results import TABLES
 from tests.helpers import Cramped, assert_same_results
 
@@ -47,7 +46,7 @@ def test_an_audit_that_is_stopped_again_and_again_finds_the_same(trained, phanto
     assert "300 iterations ran out" in result.run["models"][0]["proof_notes"][0]
     assert_same_results(result, unbroken)
 
-    monkeypatch.delattr(attacking.Attacker, "run")
+    monkeypatch.delattr(pipeline, "run_attack")
     written = (tmp_path / "run.json").read_text()
     again = mr.audit(trained, phantoms, out=tmp_path, **OPTIONS, **SMOOTHING)
     assert_same_results(again, unbroken)

@@ -2,26 +2,56 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
 
 from medrobust.attacks import ATTACKS
-from medrobust.attacks.base import AttackOptions
-from medrobust.auditing.budget import Budget
-from medrobust.deadline import ITERATIONS_PER_SECOND
+from medrobust.attacks.base import Attack, AttackOptions
+from medrobust.deadline import ITERATIONS_PER_SECOND, Clock, Deadline, IterationClock
+from medrobust.engine import Frozen
 from medrobust.errors import InputError, require_choice, require_positive
-from medrobust.threats import Threat, parse_eps
+from medrobust.progress import duration
+from medrobust.threats import Threat, ThreatModel, parse_eps
 
 FIRST = ("fgsm", "pgd")
-"""The standard ensemble's cheap attacks, which every image gets."""
-FOLLOWING = ("minimum-norm", "apgd", "square")
-"""Its dear ones. Each starts from what those before it have broken."""
+"""The standard ensemble's cheap attacks, which every image gets at every ε."""
+WHITE_BOX, BLACK_BOX = "apgd", "square"
+FOLLOWING = ("minimum-norm", WHITE_BOX, BLACK_BOX)
+"""Its expensive ones. Each starts from what those before it have broken."""
+
+
+class Budget(NamedTuple):
+    """How much work the proofs may take."""
+
+    seconds: float
+    is_counted: bool = False
+    """Whether those are the seconds of a clock that counts iterations."""
+
+    @property
+    def threads(self) -> int:
+        """To plan with. A counted budget plans alike on every machine."""
+        return 2 if self.is_counted else torch.get_num_threads()
+
+    def deadline(self, seconds: float) -> Deadline:
+        clock = IterationClock() if self.is_counted else Clock()
+        return Deadline(seconds * clock.units_per_second, clock)
+
+    def ran_out(self, left_open: int) -> str:
+        size, option = duration(self.seconds), "--budget"
+        if self.is_counted:
+            size, option = f"{self.seconds * ITERATIONS_PER_SECOND:,.0f} iterations", "--iterations"
+        return f"The budget of {size} ran out with {left_open} images open; {option} sets it."
 
 
 @dataclass(frozen=True)
 class AuditConfig:
     eps: Sequence[float]
-    norm: str = "linf"
+    """The radii. They are sorted, and zero is dropped: that is the clean test, which every audit has."""
+    threat: ThreatModel
+    """The kind of change. Its own ε is ignored."""
     attacks: Sequence[str] = ("standard",)
-    """Names, each perhaps with `:CLASS` to aim at."""
+    """Titles: names from `ATTACKS`, each with an optional `:CLASS` as its target."""
     steps: int = 10
     random_start: bool = True
     batch_size: int | None = None
@@ -36,37 +66,61 @@ class AuditConfig:
     """In place of `budget`."""
 
     def __post_init__(self) -> None:
-        # ε = 0 is the clean test, which every audit has.
         object.__setattr__(self, "eps", tuple(sorted({parse_eps(eps) for eps in self.eps} - {0.0})))
-        given = [*FIRST, *FOLLOWING] * ("standard" in self.attacks) + [a for a in self.attacks if a != "standard"]
-        object.__setattr__(self, "attacks", tuple(dict.fromkeys(given)))
+        titles = [*self._standard, *self.attacks] if "standard" in self.attacks else self.attacks
+        object.__setattr__(self, "attacks", tuple(title for title in dict.fromkeys(titles) if title != "standard"))
         if not self.eps or not self.attacks:
             raise InputError("An audit needs at least one attack, and one ε above zero.")
-        Threat(self.eps[-1], self.norm).require_plausible()
-        require_positive(number_of_steps=self.steps, batch_size=self.batch_size)
+        object.__setattr__(self, "threat", self.threat.with_eps(self.eps[-1]))
+        if self.ball:
+            self.ball.require_plausible()
+        require_positive(number_of_steps=self.steps, batch_size=self.batch_size, number_of_iterations=self.iterations)
         require_positive(budget=self.budget or None, noise_size=self.smooth, number_of_samples=self.smooth_samples)
-        require_positive(number_of_iterations=self.iterations)
         if self.iterations and self.budget is not None:
             raise InputError("Give the proofs a --budget in seconds, or --iterations, but not both.")
-        for name in (attack.partition(":")[0] for attack in self.attacks):
+        for name in (title.partition(":")[0] for title in self.attacks):
             require_choice("attack", name, ["standard", *ATTACKS])
             if name == "standard":
                 raise InputError("The standard ensemble aims for any mistake. Aim one attack, as in apgd:CLASS.")
-            ATTACKS[name].require_applies(name, Threat(self.eps[-1], self.norm))
+            ATTACKS[name].require_applies(name, self.threat)
+
+    @property
+    def ball(self) -> Threat | None:
+        """The threat if it is an Lp ball. What needs one is skipped for any other threat."""
+        return self.threat if isinstance(self.threat, Threat) else None
+
+    @property
+    def _standard(self) -> list[str]:
+        return [name for name in (*FIRST, *FOLLOWING) if self.ball or not ATTACKS[name].needs_ball]
 
     @property
     def is_standard(self) -> bool:
-        return {*FIRST, *FOLLOWING} <= set(self.attacks)
+        return set(self._standard) <= set(self.attacks)
+
+    @property
+    def needs_surrogate(self) -> bool:
+        return any(self.attack(title).needs_surrogate for title in self.attacks)
+
+    @property
+    def untargeted_attacks(self) -> dict[str, Attack]:
+        return {title: self.attack(title) for title in self.attacks if ":" not in title}
+
+    def attack(self, title: str, surrogate: Frozen | None = None) -> Attack:
+        return ATTACKS[title.partition(":")[0]].for_audit(AttackOptions(self.steps, self.random_start, surrogate))
+
+    def passes(self, title: str) -> int:
+        """An attack's usual cost for one image, in forward passes."""
+        return self.attack(title).passes
 
     def budget_for(self, images: int) -> Budget:
         if self.iterations:
             return Budget(self.iterations / ITERATIONS_PER_SECOND, is_counted=True)
         return Budget(max(30.0, 0.1 * images) if self.budget is None else self.budget)
 
-    def passes(self, attack: str) -> int:
-        """The usual cost for one image, in forward passes."""
-        name = attack.partition(":")[0]
-        return ATTACKS[name].for_audit(AttackOptions(self.steps)).passes
+    def describe(self) -> dict[str, Any]:
+        """For run.json."""
+        threat = {"norm": self.ball.norm} if self.ball else {"threat": self.threat.describe()}
+        return {"eps": self.eps} | threat | {name: value for name, value in vars(self).items() if name != "threat"}
 
 
 def chosen_attacks(names: Sequence[str] | None, *, quick: bool) -> Sequence[str]:

@@ -1,14 +1,21 @@
-"""Doing an audit's work in blocks of images, so that it can be resumed, shared out and retried with less memory."""
+"""Doing an audit's work in blocks of images, so that it can be resumed, shared out and retried with less memory.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+Blocks are numbered in the order in which the stages ask for them. Each is done once, by one process, with a seed that
+comes from its number. So neither an interruption nor the number of processes changes what an audit finds.
+"""
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 
-from medrobust.auditing.journal import Journal
-from medrobust.auditing.state import AuditState
+from medrobust import parallel
+from medrobust.auditing.journal import Journal, JournalEntry
+from medrobust.auditing.state import Array, Record
+from medrobust.devices import derived_seed, seeded
 from medrobust.oom import Backoff
 
 R = TypeVar("R")
@@ -18,34 +25,52 @@ _BATCHES_PER_BLOCK = (2, 16)
 _BLOCKS = 16
 
 
-def blocks_of(rows: NDArray[Any], batch_size: int) -> list[NDArray[Any]]:
-    size = batch_size * int(np.clip(len(rows) // (_BLOCKS * batch_size), *_BATCHES_PER_BLOCK))
+def split(rows: Array, size: int) -> list[Array]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 @dataclass
 class BlockExecutor:
-    """A piece may change what `findings` says of its own images, and nothing else. The rest it has to return."""
-
-    findings: AuditState
     journal: Journal
-    backoff: Backoff
+    seed: int
+    device: torch.device
     batch_size: int
+    backoff: Backoff = field(default_factory=Backoff)
+    _blocks_so_far = 0
 
-    def each(self, work: Callable[[NDArray[Any]], R], blocks: Sequence[NDArray[Any]]) -> list[R]:
-        def piece(rows: NDArray[Any]) -> tuple[R, dict[str, Any]]:
-            with self.findings.changes_to(rows) as changes:
-                result = self.backoff(lambda: work(rows))
-            return result, changes
+    def blocks(self, rows: Array) -> list[Array]:
+        batches = np.clip(len(rows) // (_BLOCKS * self.batch_size), *_BATCHES_PER_BLOCK)
+        return split(rows, self.batch_size * int(batches))
 
-        results = []
-        for rows, (result, changes) in zip(blocks, self.journal.each(piece, blocks), strict=True):
-            self.findings.apply(rows, changes)
-            results.append(result)
-        return results
+    def map(self, work: Callable[[Array], Record], blocks: Sequence[Array]) -> Generator[Record, None, list[Any]]:
+        """Yield each block's record, from the journal if it is there, and return the records' values."""
+        first, values = self._blocks_so_far, list[Any]()
+        self._blocks_so_far += len(blocks)
+        while (done := len(values)) < len(blocks):
+            if saved := self.journal.replay(first + done, blocks[done]):
+                entries = [saved]
+            else:
+                own = done + parallel.rank()
+                with parallel.all_gather() as entries:
+                    if own < len(blocks):
+                        entries.append(self._run(work, blocks[own], first + own))
+                self.journal.write(first + done, entries)
+            for entry in entries:
+                values.append(entry.record.value)
+                yield entry.record
+        return values
 
-    def over(self, rows: NDArray[Any], work: Callable[[NDArray[Any]], R]) -> list[R]:
-        return self.each(work, blocks_of(rows, self.batch_size))
+    def values(self, work: Callable[[Array], R], blocks: Sequence[Array]) -> list[R]:
+        """For work that has nothing to merge."""
+        return [record.value for record in self.map(lambda rows: Record(value=work(rows)), blocks)]
 
-    def once(self, work: Callable[[], R], rows: Sequence[int] | NDArray[Any] = ()) -> R:
-        return self.each(lambda _: work(), [np.asarray(rows, int)])[0]
+    def once(self, work: Callable[[], R]) -> R:
+        """For a measurement that all processes, and a resumed audit, must agree on."""
+        return self.values(lambda _: work(), [np.arange(0)])[0]
+
+    def _run(self, work: Callable[[Array], Record], rows: Array, number: int) -> JournalEntry:
+        started = time.perf_counter()
+        with seeded(derived_seed(self.seed, number), self.device):
+            while True:
+                with self.backoff:
+                    return JournalEntry(work(rows), rows, time.perf_counter() - started)

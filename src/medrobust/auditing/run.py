@@ -14,7 +14,7 @@ from medrobust.auditing.inputs.audited_model import AuditedModel
 from medrobust.auditing.inputs.eval_set import Data, EvalSet
 from medrobust.auditing.inputs.selection import Selection, in_common, select_cases, set_validation_aside
 from medrobust.auditing.pipeline import audit_model
-from medrobust.auditing.tables.comparisons import compare
+from medrobust.auditing.tables.comparisons import compare_repeats, scorecard
 from medrobust.auditing.tables.provenance import describe_run
 from medrobust.auditing.tables.requirements import Requirement
 from medrobust.auditing.tables.results import Results, combine, tabulate
@@ -52,22 +52,27 @@ class Request:
         started = time.perf_counter()
         if self.requirements and not self.settings.is_standard:
             raise InputError("A requirement needs the standard attacks: a weaker audit would pass models that fail.")
-        if any(name.startswith("transfer") for name in self.settings.attacks) != (self.surrogate is not None):
+        if self.settings.needs_surrogate != (self.surrogate is not None):
             raise InputError(
                 "The attack transfer and a --surrogate model go together, as in --attacks standard,transfer."
             )
-        subjects, facts = self._subjects()
-        for subject in subjects.values():
+        audited_models, facts = self._audited_models()
+        for audited in audited_models.values():
             for requirement in self.requirements:
-                requirement.require_metric(metric_names(subject.cases.classes or (), subject.cases.positive))
+                requirement.require_metric(metric_names(audited.eval_set.classes or (), audited.eval_set.positive))
 
         audits, parts, checks = {}, [], []
-        for name, subject in subjects.items():
-            surrogate = self._surrogate_for(subject)
-            self._say_if_unknown(name, subject, surrogate)
-            audits[name] = audit_model(subject, self.settings, self.progress, name, surrogate, self.out)
-            known = {"weights_digest": weights_digest(subject.model.state_dict()), "threshold": subject.threshold}
-            if subject.is_grey:
+        for name, audited in audited_models.items():
+            surrogate = self._surrogate_for(audited)
+            for each in (audited, surrogate):
+                if self.out and each and not isinstance(each.fingerprint, str):
+                    self.progress.say(
+                        f"{name}: this audit starts afresh and cannot be resumed. There is no telling whether a model "
+                        f"is the same as before, since {each.fingerprint}."
+                    )
+            audits[name] = audit_model(audited, self.settings, self.progress, name, surrogate, self.out)
+            known = {"weights_digest": weights_digest(audited.model.state_dict()), "threshold": audited.threshold}
+            if audited.is_grey:
                 known["grey"] = True
             parts.append(part := tabulate(name, 0, audits[name], self.settings, known | facts))
             checks += [requirement.check(part.summary, part.run["models"][0]) for requirement in self.requirements]
@@ -75,10 +80,10 @@ class Request:
         run["data"]["grouped"] |= self.selection.groups is not None
         results = combine(parts, run | {"requirements": checks, "multi_label": self._label_columns() is not None})
         if len(audits) > 1 and self._label_columns() is None:
-            results.comparisons = compare(audits)
+            results.comparisons = compare_repeats({name: {0: scorecard(state)} for name, state in audits.items()})
         return results
 
-    def _subjects(self) -> tuple[dict[str, AuditedModel], dict[str, Any]]:
+    def _audited_models(self) -> tuple[dict[str, AuditedModel], dict[str, Any]]:
         reading, progress = self.reading, self.progress
         if reading.threshold is not None and reading.sensitivity is not None:
             raise InputError("Give a threshold, or a sensitivity to fit one to, but not both.")
@@ -100,51 +105,43 @@ class Request:
                     title = f"{name}: {finding}" if len(self.models) > 1 else finding
                     wanted[title] = model, (self.data[0], columns[:, number]), number  # type: ignore[assignment]
 
-        cases = in_common([select_cases(model, data, selection, progress) for model, data, _ in wanted.values()])
-        validation: Sequence[EvalSet | None] = [None] * len(cases)
+        eval_sets = in_common([select_cases(model, data, selection, progress) for model, data, _ in wanted.values()])
+        validation: Sequence[EvalSet | None] = [None] * len(eval_sets)
         if reading.sensitivity is not None:
             declared = [select_cases(m, data, selection, progress, split="val") for m, data, _ in wanted.values()]
-            cases, validation = set_validation_aside(cases, declared, self.settings.seed)
+            eval_sets, validation = set_validation_aside(eval_sets, declared, self.settings.seed)
         thresholds = reading.threshold if isinstance(reading.threshold, Sequence) else [reading.threshold]
         if len(thresholds) not in (1, len(wanted)):
             raise InputError(f"Give one threshold, or one for each of: {', '.join(wanted)}.")
 
-        subjects = {}
+        audited_models = {}
         for number, (name, (model, _, label)) in enumerate(wanted.items()):
-            subject = AuditedModel.of(model, cases[number], self.device, reading.outputs, label)
-            if columns is not None and subject.scored.width != columns.shape[1]:
+            audited = AuditedModel.of(model, eval_sets[number], self.device, reading.outputs, label)
+            if columns is not None and audited.adapter.width != columns.shape[1]:
                 raise InputError(
-                    f"The model has {subject.scored.width} outputs, for {columns.shape[1]} columns of labels."
+                    f"The model has {audited.adapter.width} outputs, for {columns.shape[1]} columns of labels."
                 )
             if (threshold := thresholds[number % len(thresholds)]) is not None:
-                subject = subject.at_threshold(threshold)
+                audited = audited.at_threshold(threshold)
             if reading.sensitivity is not None and (fitted_on := validation[number]):
-                subject = subject.at_sensitivity(reading.sensitivity, fitted_on)
-            subjects[name] = subject
-        if len({(subject.cases.classes, subject.cases.positive) for subject in subjects.values()}) > 1:
+                audited = audited.at_sensitivity(reading.sensitivity, fitted_on)
+            audited_models[name] = audited
+        if len({(audited.eval_set.classes, audited.eval_set.positive) for audited in audited_models.values()}) > 1:
             raise InputError(
                 "Models in one audit must have the same classes, in the same order, and the same positive one."
             )
         fitted = {"target_sensitivity": reading.sensitivity, "fitted_on": len(validation[0] or ())}
-        return subjects, fitted if reading.sensitivity is not None else {}
+        return audited_models, fitted if reading.sensitivity is not None else {}
 
-    def _surrogate_for(self, subject: AuditedModel) -> AuditedModel | None:
+    def _surrogate_for(self, audited: AuditedModel) -> AuditedModel | None:
         if self.surrogate is None:
             return None
         try:
-            return subject.surrogate(self.surrogate)
+            return audited.surrogate(self.surrogate)
         except InputError:
             if self.reading.outputs == "auto":
                 raise
-            return subject.surrogate(self.surrogate, self.reading.outputs)  # its output does not say what it is
-
-    def _say_if_unknown(self, name: str, *subjects: AuditedModel | None) -> None:
-        for subject in subjects:
-            if self.out and subject and not isinstance(subject.fingerprint, str):
-                self.progress.say(
-                    f"{name}: this audit starts afresh and cannot be resumed. There is no telling whether a model is "
-                    f"the same as before, since {subject.fingerprint}."
-                )
+            return audited.surrogate(self.surrogate, self.reading.outputs)  # its output does not say what it is
 
     def _label_columns(self) -> Tensor | None:
         """(images, labels), if each image has several."""

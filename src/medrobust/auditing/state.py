@@ -1,7 +1,9 @@
-"""What an audit has found out about one model, image by image."""
+"""What an audit knows about one model, the records that its stages return, and `merge`, which alone writes the state.
+
+Arrays have one row for each image. An *ε index* counts into the audit's sorted radii, and their number stands for none.
+"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,31 +12,64 @@ from numpy.typing import NDArray
 
 from medrobust.auditing.inputs.eval_set import EvalSet
 
+Array = NDArray[Any]
 _WITNESSES_PER_ATTACK = 4
-_BY_IMAGE = ("first_break", "breaker", "distance", "unsure", "unsure_from", "unfinished", "provers")
-_BY_ATTACK = ("breaks", "stalls")
-_OF_THE_WHOLE = (
-    *("predictions", "margins", "odds", "attacked_odds", "levels", "smoothing"),
-    *("doubts", "notes", "proof_notes", "seconds"),
-)
 
 
 class SoundnessError(RuntimeError):
-    """A bound contradicts a perturbation that is in hand. That is a bug in medrobust, never a result."""
+    """A bound contradicts an adversarial example. That is a bug in medrobust, never a result."""
+
+
+class Breaks(NamedTuple):
+    """Images for which an attack has found an adversarial example, and how far away each one is."""
+
+    by: str
+    rows: Array
+    distances: Array
+    is_rounding: bool
+    """Whether those that contradict a proof do so only by float32 rounding. The proof is then withdrawn."""
+
+
+class Proofs(NamedTuple):
+    """Images that a certifier has proved, each up to an ε index."""
+
+    by: str
+    rows: Array
+    eps_indices: Array
+
+
+class AttackCurve(NamedTuple):
+    """One attack's own results, for its rows of results.csv. The fields are explained in `AuditState`."""
+
+    title: str
+    rows: Array
+    first_break: Array
+    stalled: Array | None = None
+    unconverged_from: Array | None = None
+
+
+class Distrust(NamedTuple):
+    """Images that count as lost from an ε index on, wherever they are not proved."""
+
+    reason: str
+    rows: Array
+    eps_index: int = 0
 
 
 class Witness(NamedTuple):
+    """An adversarial example to check the bounds against."""
+
     row: int
     eps: float
-    attacked: NDArray[Any]
+    attacked: Array
     by: str
 
 
 class Example(NamedTuple):
     """A broken image, for the report. Classes are by number."""
 
-    clean: NDArray[Any]
-    attacked: NDArray[Any]
+    clean: Array
+    attacked: Array
     eps: float
     attack: str
     label: int
@@ -45,157 +80,174 @@ class Exported(NamedTuple):
     """A broken image as a file would hold it."""
 
     eps: float
-    pixels: NDArray[Any]
+    pixels: Array
     answer: int
 
 
-@dataclass
-class AuditState:
-    """Arrays have a row for each image. A *place* is an index into the list of ε, or its length for none."""
+RECORD_PARTS = Breaks, Proofs, AttackCurve, Distrust, Witness, Example, Exported
 
-    cases: EvalSet
-    grid: NDArray[Any]
-    predictions: NDArray[Any]
-    margins: NDArray[Any]
-    odds: NDArray[Any] | None
-    """The positive class's log odds on the clean images."""
-    breaks: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """For each attack, the place of each image's smallest breaking ε."""
-    stalls: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """For each attack, where it had no gradient to follow."""
-    provers: NDArray[Any] | None = None
-    """(images, ε): the method that proved each, or ""."""
-    attacked_odds: NDArray[Any] | None = None
-    """(images, ε): those odds, moved as far the wrong way as the attack could."""
-    levels: NDArray[Any] | None = None
-    """(images, ε): 1 if the image survived the attack by whole grey levels, 0 if not, NaN where none applies."""
-    examples: dict[int, tuple[int, Example]] = field(default_factory=dict)
-    """For each class, the first of its images to be broken, by row."""
-    exported: dict[int, Exported] = field(default_factory=dict)
+
+@dataclass(kw_only=True)
+class _Collected:
+    """What the state takes over from records as it is."""
+
     witnesses: list[Witness] = field(default_factory=list)
-    """A few perturbations, to check the bounds against."""
+    """The first few of each attack."""
+    examples: dict[int, tuple[int, Example]] = field(default_factory=dict)
+    """For each class, the first of its images to be broken, with its row."""
+    exported: dict[int, Exported] = field(default_factory=dict)
+    """By row."""
     doubts: list[str] = field(default_factory=list)
     """Why the audit is inconclusive."""
     notes: list[str] = field(default_factory=list)
     """What the audit noticed, and did about it."""
     proof_notes: list[str] = field(default_factory=list)
     """Why images stay open that more work might have settled."""
+    attacked_odds: Array | None = None
+    """(images, ε): the positive class's log odds, moved as far the wrong way as the attack could."""
+    levels: Array | None = None
+    """(images, ε): 1 if the image survived the attack by whole grey levels, 0 if not, NaN where none applies."""
     smoothing: dict[str, Any] = field(default_factory=dict)
     """The columns of smoothing.csv."""
+
+
+@dataclass(kw_only=True)
+class Record(_Collected):
+    """What a stage has found out, in all or about one block of images."""
+
+    breaks: list[Breaks] = field(default_factory=list)
+    proofs: list[Proofs] = field(default_factory=list)
+    cross_check: Array | None = None
+    """Two rows: bounds on some broken images, and the margins of their adversarial examples."""
+    curve: AttackCurve | None = None
+    distrust: Distrust | None = None
+    reports_proofs: bool | None = None
+    """True adds the test `proved` to the results. False removes it, with every proof so far."""
+    value: Any = None
+    """For the stage's own use. `merge` ignores it."""
+
+
+Records = Iterator[Record]
+"""A stage. Each record is merged before the stage goes on, so a stage sees its own results in the state."""
+
+
+@dataclass
+class AuditState(_Collected):
+    eval_set: EvalSet
+    radii: Array
+    predictions: Array
+    margins: Array
+    odds: Array | None
+    """The positive class's log odds. Like the predictions and the margins, they are of the clean images."""
+    attack_breaks: dict[str, Array] = field(default_factory=dict)
+    """For each attack, the ε index at which it first broke each image."""
+    attack_stalls: dict[str, Array] = field(default_factory=dict)
+    """For each attack, where it had no gradient to follow."""
+    reports_proofs: bool = False
     seconds: float = 0
 
     def __post_init__(self) -> None:
         count = len(self.margins)
-        self.first_break: NDArray[Any] = np.where(self.margins > 0, len(self.grid), 0)
-        self.breaker: NDArray[Any] = np.full(count, "", object)
-        """The attack behind `first_break`."""
-        self.distance: NDArray[Any] = np.where(self.margins > 0, np.inf, 0.0)
-        """The size of the smallest perturbation in hand."""
-        self.unsure: NDArray[Any] = np.full(count, "", object)
+        self.first_break: Array = self.clean_breaks
+        """The smallest ε index at which each image is wrong."""
+        self.broken_by: Array = np.full(count, "", object)
+        self.distance: Array = np.where(self.margins > 0, np.inf, 0.0)
+        """To the nearest adversarial example found."""
+        self.proved: Array = np.zeros(count, int)
+        """At how many of the radii each image is proved: always the smallest ones."""
+        self.proved_by: Array = np.full((count, len(self.radii)), "", object)
+        self.distrust: Array = np.full(count, "", object)
         """Why an image's survival is not believed, or ""."""
-        self.unsure_from: NDArray[Any] = np.zeros(count, int)
-        """The place from which `unsure` applies."""
-        self.unfinished: NDArray[Any] = np.full(count, len(self.grid))
-        """The first place at which the last APGD had not converged."""
+        self.distrust_from: Array = np.zeros(count, int)
+        self.unconverged_from: Array = np.full(count, len(self.radii))
+        """The first ε index at which the last attack that reports convergence had not converged."""
 
     @property
-    def all_rows(self) -> NDArray[Any]:
+    def clean_breaks(self) -> Array:
+        """`first_break` before any attack."""
+        return np.where(self.margins > 0, len(self.radii), 0)
+
+    @property
+    def all_rows(self) -> Array:
         return np.arange(len(self.margins))
 
     @property
-    def proved(self) -> NDArray[Any]:
-        """At how many of the ε each image is proved: always the smallest ones."""
-        return np.zeros(len(self.margins), int) if self.provers is None else np.asarray((self.provers != "").sum(1))
-
-    @property
-    def open_rows(self) -> NDArray[Any]:
+    def open_rows(self) -> Array:
+        """Those that are neither proved nor broken at some ε."""
         return np.flatnonzero(self.proved < self.first_break)
 
+    def open_at(self, eps_index: int) -> Array:
+        return np.flatnonzero((self.proved <= eps_index) & (eps_index < self.first_break))
+
     @property
-    def unsure_at(self) -> NDArray[Any]:
+    def distrust_by_eps(self) -> Array:
         """(images, ε): why the survival at that ε is not believed, or ""."""
-        return np.where(np.arange(len(self.grid)) >= self.unsure_from[:, None], self.unsure[:, None], "")
+        return np.where(np.arange(len(self.radii)) >= self.distrust_from[:, None], self.distrust[:, None], "")
 
-    def open_at(self, place: int) -> NDArray[Any]:
-        """The rows that are neither proved nor broken at one ε."""
-        return np.flatnonzero((self.proved <= place) & (place < self.first_break))
 
-    def distrust(self, reason: str, rows: NDArray[Any], place: int = 0) -> None:
-        """Count these images as lost from this place on, wherever they are not proved."""
-        rows = rows[(self.unsure[rows] == "") | (place < self.unsure_from[rows])]
-        self.unsure[rows], self.unsure_from[rows] = reason, place
+def wants_witness(kept: list[Witness], by: str) -> bool:
+    return sum(witness.by == by for witness in kept) < _WITNESSES_PER_ATTACK
 
-    def note_breaks(self, by: str, rows: NDArray[Any], places: NDArray[Any]) -> None:
-        self.breaker[rows[places < self.first_break[rows]]] = by
-        self.first_break[rows] = np.minimum(self.first_break[rows], places)
 
-    def withdraw_proofs(self, rows: NDArray[Any]) -> None:
-        """From each image's first break on."""
-        if self.provers is not None:
-            for row in rows:
-                self.provers[row, self.first_break[row] :] = ""
+def wants_example(kept: tuple[int, Example] | None, row: int, eps: float) -> bool:
+    """A class keeps one image, at the smallest ε that broke it."""
+    return kept is None or (kept[0] == row and eps < kept[1].eps)
 
-    def wants_witness(self, by: str) -> bool:
-        return sum(kept.by == by for kept in self.witnesses) < _WITNESSES_PER_ATTACK
 
-    def wants_example(self, row: int, eps: float) -> bool:
-        """One image a class, at the smallest ε that broke it."""
-        kept = self.examples.get(int(self.cases.labels[row]))
-        return kept is None or (kept[0] == row and eps < kept[1].eps)
+def merge(state: AuditState, record: Record) -> None:
+    """Write a record into the state, whether it was made just now or read from the journal.
 
-    @contextmanager
-    def changes_to(self, rows: NDArray[Any]) -> Iterator[dict[str, Any]]:
-        """Fills a dictionary with what the block found out about these images, to be given to `apply`."""
-        changes: dict[str, Any] = {}
-        witnesses, examples, exported = self.witnesses, self.examples, self.exported
-        # These depend on the order of the blocks, so they only count once they are applied.
-        self.witnesses, self.examples, self.exported = list(witnesses), dict(examples), {}
-        yield changes
-        changes |= self._about(rows)
-        changes["witnesses"] = self.witnesses[len(witnesses) :]
-        changes["examples"] = [kept for label, kept in self.examples.items() if kept is not examples.get(label)]
-        self.witnesses, self.examples, self.exported = witnesses, examples, exported
+    Raises:
+        SoundnessError: If a bound exceeds an attacked margin, or an image is now both proved and broken at one ε.
+    """
+    if record.cross_check is not None:
+        bounds, margins = record.cross_check
+        if (bounds > margins + 1e-9).any():
+            raise SoundnessError(f"Bounds {bounds} exceed attacked margins {margins}. Please report this.")
+    if record.reports_proofs is not None:
+        state.reports_proofs, state.proved[:], state.proof_notes = record.reports_proofs, 0, []
+    for by, rows, eps_indices in record.proofs:
+        for row, eps_index in zip(rows, eps_indices, strict=True):
+            state.proved_by[row, state.proved[row] : eps_index + 1] = by
+        state.proved[rows] = np.maximum(state.proved[rows], eps_indices + 1)
+    for by, rows, distances, is_rounding in record.breaks:
+        eps_indices = np.searchsorted(state.radii, distances)
+        state.broken_by[rows[eps_indices < state.first_break[rows]]] = by
+        state.first_break[rows] = np.minimum(state.first_break[rows], eps_indices)
+        state.distance[rows] = np.minimum(state.distance[rows], distances)
+        if is_rounding:
+            state.proved[rows] = np.minimum(state.proved[rows], eps_indices)
+    if len(rows := np.flatnonzero(state.proved > state.first_break)):
+        row, eps_index = rows[0], state.first_break[rows[0]]
+        raise SoundnessError(
+            f"Image {state.eval_set.rows.image.iloc[row]} is both proved ({state.proved_by[row, eps_index]}) and "
+            f"broken ({state.broken_by[row]}) at ε = {state.radii[eps_index]:g}, so no proof for this model can be "
+            "trusted. Please report this. With --budget 0 the audit runs without proofs."
+        )
 
-    def apply(self, rows: NDArray[Any], changes: dict[str, Any]) -> None:
-        """Merge what a stage found, just now or in a run that is resumed. Every finding comes through here."""
-        known = self.first_break[rows]
-        for name in set(_BY_IMAGE) & set(changes):
-            getattr(self, name)[rows] = changes[name]
-        self.first_break[rows] = np.minimum(known, self.first_break[rows])  # nothing takes a break back
-        self._require_sound()
-        for name in _BY_ATTACK:
-            for title, values in changes[name].items():
-                getattr(self, name)[title][rows] = values
-        for witness in map(Witness._make, changes["witnesses"]):
-            if self.wants_witness(witness.by):
-                self.witnesses.append(witness)
-        for row, fields in changes["examples"]:
-            if self.wants_example(row, (example := Example(*fields)).eps):
-                self.examples[example.label] = row, example
-        self.exported |= {row: Exported(*fields) for row, fields in changes["exported"].items()}
-
-    def state(self) -> dict[str, Any]:
-        whole = {name: getattr(self, name) for name in _OF_THE_WHOLE}
-        return whole | self._about(self.all_rows) | {"examples": list(self.examples.values()), "witnesses": []}
-
-    @classmethod
-    def restored(cls, cases: EvalSet, grid: NDArray[Any], state: dict[str, Any]) -> "AuditState":
-        findings = cls(cases, grid, state["predictions"], state["margins"], state["odds"])
-        vars(findings).update({name: state[name] for name in {*_OF_THE_WHOLE, *_BY_IMAGE, *_BY_ATTACK} & set(state)})
-        findings.apply(findings.all_rows, state)
-        return findings
-
-    def _require_sound(self) -> None:
-        if len(rows := np.flatnonzero(self.proved > self.first_break)):
-            assert self.provers is not None
-            row, place = rows[0], self.first_break[rows[0]]
-            raise SoundnessError(
-                f"Image {self.cases.rows.image.iloc[row]} is both proved ({self.provers[row, place]}) and broken "
-                f"({self.breaker[row]}) at ε = {self.grid[place]:g}, so no proof for this model can be trusted. "
-                "Please report this. With --budget 0 the audit runs without proofs."
-            )
-
-    def _about(self, rows: NDArray[Any]) -> dict[str, Any]:
-        arrays = {name: values[rows] for name in _BY_IMAGE if (values := getattr(self, name)) is not None}
-        tables = {name: {title: values[rows] for title, values in getattr(self, name).items()} for name in _BY_ATTACK}
-        return arrays | tables | {"exported": self.exported}
+    if curve := record.curve:
+        state.attack_breaks.setdefault(curve.title, state.clean_breaks)[curve.rows] = curve.first_break
+        stalls = state.attack_stalls.setdefault(curve.title, np.zeros(len(state.margins), bool))
+        if curve.stalled is not None:
+            stalls[curve.rows] = curve.stalled
+        if curve.unconverged_from is not None:
+            state.unconverged_from[curve.rows] = curve.unconverged_from
+    if record.distrust:
+        reason, rows, eps_index = record.distrust
+        rows = rows[(state.distrust[rows] == "") | (eps_index < state.distrust_from[rows])]
+        state.distrust[rows], state.distrust_from[rows] = reason, eps_index
+    for witness in record.witnesses:
+        if wants_witness(state.witnesses, witness.by):
+            state.witnesses.append(witness)
+    for label, (row, example) in record.examples.items():
+        if wants_example(state.examples.get(label), row, example.eps):
+            state.examples[label] = row, example
+    state.exported |= record.exported
+    state.smoothing |= record.smoothing
+    state.doubts += record.doubts
+    state.notes += record.notes
+    state.proof_notes += record.proof_notes
+    if record.attacked_odds is not None:
+        state.attacked_odds = record.attacked_odds
+    if record.levels is not None:
+        state.levels = record.levels

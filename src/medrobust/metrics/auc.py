@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from medrobust.metrics.confidence_intervals import Estimate, critical_value, wilson
 
 
-def auc(scores: NDArray[Any], diseased: NDArray[Any], units: NDArray[Any]) -> Estimate:
+def auc(scores: NDArray[Any], diseased: NDArray[Any], cluster_ids: NDArray[Any]) -> Estimate:
     """DeLong's variance, summed within patients as Obuchowski does. A score that is NaN counts against the model."""
     scores = np.where(np.isnan(scores), np.where(diseased, -np.inf, np.inf), scores)
     ill, well = scores[diseased], scores[~diseased]
@@ -22,8 +22,8 @@ def auc(scores: NDArray[Any], diseased: NDArray[Any], units: NDArray[Any]) -> Es
     value, influence = float(below(ill, well).mean()), np.zeros(len(scores))
     influence[diseased] = (below(ill, well) - value) / len(ill)
     influence[~diseased] = (1 - below(well, ill) - value) / len(well)
-    variance = float((np.bincount(np.unique(units, return_inverse=True)[1], influence) ** 2).sum())
-    patients = min(len(np.unique(units[side])) for side in (diseased, ~diseased))
+    variance = float((np.bincount(np.unique(cluster_ids, return_inverse=True)[1], influence) ** 2).sum())
+    patients = min(len(np.unique(cluster_ids[side])) for side in (diseased, ~diseased))
     # As a share of so many trials, which keeps the interval inside [0, 1] and skews it as the estimate is skewed.
     trials = min(value * (1 - value) / variance, 4 * patients) if variance > 0 else patients
     return wilson(value, trials, critical_value(patients))

@@ -14,7 +14,7 @@ _COLLAPSE_SHARE = 0.95
 def metrics(
     correct: NDArray[Any],
     labels: NDArray[Any],
-    units: NDArray[Any],
+    cluster_ids: NDArray[Any],
     classes: Sequence[str],
     positive: str | None,
     negative: NDArray[Any] | None = None,
@@ -26,21 +26,21 @@ def metrics(
     """
 
     def among(rows: NDArray[Any]) -> Estimate:
-        return share(correct[rows], units[rows])
+        return share(correct[rows], cluster_ids[rows])
 
     recalls = {name: among(labels == number) for number, name in enumerate(classes) if (labels == number).any()}
-    results = {"accuracy": share(correct, units), "balanced_accuracy": mean_of(list(recalls.values()))}
+    results = {"accuracy": share(correct, cluster_ids), "balanced_accuracy": mean_of(list(recalls.values()))}
     if positive is not None:
         diseased = labels == classes.index(positive)
         cleared = correct if negative is None else negative
-        results |= {"sensitivity": among(diseased), "specificity": share(cleared[~diseased], units[~diseased])}
+        results |= {"sensitivity": among(diseased), "specificity": share(cleared[~diseased], cluster_ids[~diseased])}
     if len(classes) > 2:
         results |= {f"recall:{name}": recall for name, recall in recalls.items()}
     return results
 
 
 def harms(
-    correct: NDArray[Any], holds: NDArray[Any], diseased: NDArray[Any], units: NDArray[Any], classes: int
+    correct: NDArray[Any], holds: NDArray[Any], diseased: NDArray[Any], cluster_ids: NDArray[Any], classes: int
 ) -> dict[str, Estimate]:
     """Shares of the patients with the disease, and of those without it.
 
@@ -49,7 +49,7 @@ def harms(
     """
 
     def among(rows: NDArray[Any], harmed: NDArray[Any]) -> Estimate:
-        patients, patient = np.unique(units[rows], return_inverse=True)
+        patients, patient = np.unique(cluster_ids[rows], return_inverse=True)
         return share(np.bincount(patient, harmed[rows], len(patients)) > 0, patients)
 
     results = {"hidden": among(diseased, correct & ~holds), "missed": among(diseased, ~holds)}

@@ -27,17 +27,17 @@ def wilson(value: float, count: float, z: float) -> Estimate:
     return Estimate(value, min(value, max(0.0, centre - reach)), max(value, min(1.0, centre + reach)))
 
 
-def share(hits: NDArray[Any], units: NDArray[Any]) -> Estimate:
+def share(hits: NDArray[Any], cluster_ids: NDArray[Any]) -> Estimate:
     """Wilson's interval at the effective sample size: the images that would tell as much if all were independent."""
     if not len(hits):
         return Estimate(np.nan, np.nan, np.nan)
     value = float(hits.mean())
-    _, unit, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    _, cluster, sizes = np.unique(cluster_ids, return_inverse=True, return_counts=True)
     if len(sizes) == len(hits):
         return wilson(value, len(hits), critical_value(np.inf))
     # With every image alike there is no spread to go by, so a patient's images count as one.
     count = patients = len(hits) ** 2 / float((sizes**2).sum())
-    variance = float((np.bincount(unit, hits - value) ** 2).sum()) / len(hits) ** 2
+    variance = float((np.bincount(cluster, hits - value) ** 2).sum()) / len(hits) ** 2
     if variance > 0:
         count = min(len(hits), value * (1 - value) / variance)
     return wilson(value, count, critical_value(round(patients)))
@@ -57,7 +57,7 @@ class Paired(NamedTuple):
     first: NDArray[Any]
     second: NDArray[Any]
     strata: NDArray[Any]
-    units: NDArray[Any]
+    cluster_ids: NDArray[Any]
 
 
 def paired_difference(repeats: Sequence[Paired]) -> Estimate:
@@ -79,8 +79,8 @@ def paired_difference(repeats: Sequence[Paired]) -> Estimate:
         centres.append(shrunk.mean())
         influences.append((change - shrunk[stratum]) / padded[stratum])
         paddings.append(((2 + 2 * shrunk**2) / padded**2).sum())
-    unit = np.unique(np.concatenate([pair.units for pair in repeats]), return_inverse=True)[1]
-    influence = np.bincount(unit, np.concatenate(influences)) / len(repeats)
+    cluster = np.unique(np.concatenate([pair.cluster_ids for pair in repeats]), return_inverse=True)[1]
+    influence = np.bincount(cluster, np.concatenate(influences)) / len(repeats)
     reach = critical_value(len(influence)) * float((influence**2).sum() + np.mean(paddings)) ** 0.5
     if len(repeats) > 1:
         between = critical_value(len(repeats)) * np.std(values, ddof=1) / len(repeats) ** 0.5

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medrobust.auditing.inputs.eval_set import EvalSet
+from medrobust.auditing.inputs.eval_set import Array, EvalSet
 from medrobust.data.digests import digest
 from medrobust.engine import Exact
 from medrobust.errors import InputError
@@ -32,53 +32,47 @@ _BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 128 * 224**2}
 
 @dataclass(frozen=True)
 class AuditedModel:
-    scored: OutputAdapter
-    cases: EvalSet
-    like: Tensor
+    adapter: OutputAdapter
+    eval_set: EvalSet
+    example_batch: Tensor
     """A batch of images, of the model's device and type."""
     threshold: float | None = None
     """On the positive class's probability. None means that the highest score decides."""
     is_grey: bool = False
     """Whether the images are grey and have one channel here, though the model takes three."""
     each_class: EvalSet | None = None
-    """The cases before a threshold set one class against the rest."""
+    """The images before a threshold set one class against the rest."""
 
     @classmethod
     def of(
-        cls, model: nn.Module, cases: EvalSet, device: torch.device, outputs: str = "auto", label: int | None = None
+        cls, model: nn.Module, eval_set: EvalSet, device: torch.device, outputs: str = "auto", label: int | None = None
     ) -> "AuditedModel":
         """`label` picks one output of a multi-label model."""
-        grey = cases.in_grey()
-        subject = cls._read(model, grey or cases, device, outputs, label, was_in_colour=grey is not None)
-        return replace(subject, cases=subject.cases.named(subject.scored.classes))
+        grey = eval_set.in_grey()
+        audited = cls._read(model, grey or eval_set, device, outputs, label, in_rgb=grey is not None)
+        return replace(audited, eval_set=audited.eval_set.named(audited.adapter.classes))
 
     def surrogate(self, model: nn.Module, outputs: str = "auto") -> "AuditedModel":
         """Another model, to be attacked on the same images and for the same decision."""
-        other = self._read(model, self.cases, self.like.device, outputs, self.scored.label, was_in_colour=self.is_grey)
-        is_grouped = self.each_class is not None and other.scored.classes > 2
-        cases = self.each_class if self.each_class and is_grouped else self.cases
+        other = self._read(model, self.eval_set, self.device, outputs, self.adapter.label, in_rgb=self.is_grey)
+        is_grouped = self.each_class is not None and other.adapter.classes > 2
+        eval_set = self.each_class if self.each_class and is_grouped else self.eval_set
         own = model.classes if isinstance(model, Classifier) else ()
-        if own != cases.classes and sorted(own) == sorted(cases.classes or ()):
+        if own != eval_set.classes and sorted(own) == sorted(eval_set.classes or ()):
             raise InputError(
                 f"The surrogate has the classes in another order ({', '.join(own)}), so its attacks would aim at the "
                 "wrong ones. Give a --surrogate with the order of the model."
             )
-        other = replace(other, cases=cases.named(other.scored.classes))
-        return other._at_odds(self.scored.shift) if is_grouped else other
+        other = replace(other, eval_set=eval_set.named(other.adapter.classes))
+        return other._at_odds(self.adapter.shift) if is_grouped else other
 
     @classmethod
     def _read(
-        cls,
-        model: nn.Module,
-        cases: EvalSet,
-        device: torch.device,
-        outputs: str,
-        label: int | None,
-        *,
-        was_in_colour: bool,
+        cls, model: nn.Module, eval_set: EvalSet, device: torch.device, outputs: str, label: int | None, *, in_rgb: bool
     ) -> "AuditedModel":
-        first, channels = cases.images(slice(1), device), _stated_channels(model)
-        is_grey = first.dim() == 4 and first.shape[1] == 1 and (channels == 3 if channels else was_in_colour)
+        """`in_rgb` says that grey images were given with three channels."""
+        first, channels = eval_set.images(slice(1), device), _stated_channels(model)
+        is_grey = first.dim() == 4 and first.shape[1] == 1 and (channels == 3 if channels else in_rgb)
         if is_grey and not isinstance(model, Classifier):
             model = GreyInput(model)
         if any(tensor.device != device for tensor in [*model.parameters(), *model.buffers()]):
@@ -86,61 +80,70 @@ class AuditedModel:
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
         if dtype not in (torch.float32, torch.float64):
             raise InputError(f"The model is in {dtype}, which rounds a small perturbation away. Audit model.float().")
+        spread = np.linspace(0, len(eval_set) - 1, min(16, len(eval_set)), dtype=int)
         with torch.inference_mode(False), preserved(model):
-            like = (
-                cases.images(np.linspace(0, len(cases) - 1, min(16, len(cases)), dtype=int), device).to(dtype).clone()
-            )
+            x = eval_set.images(spread, device).to(dtype).clone()
             try:
-                scored = read_outputs(model, like, outputs, strict=True)
+                adapter = read_outputs(model, x, outputs, strict=True)
             except RuntimeError as error:
-                raise InputError(f"The model fails on images of shape {tuple(like.shape[1:])}: {error}") from error
+                raise InputError(f"The model fails on images of shape {tuple(x.shape[1:])}: {error}") from error
         if label is not None:
-            if not 0 <= label < scored.width:
-                raise InputError(f"The model has {scored.width} outputs, counted from 0, so none is number {label}.")
-            if scored.squash == "softmax":
+            if not 0 <= label < adapter.width:
+                raise InputError(f"The model has {adapter.width} outputs, counted from 0, so none is number {label}.")
+            if adapter.squash == "softmax":
                 raise InputError(
                     "The model's outputs sum to one, so it is not multi-label. Use --positive and --threshold."
                 )
-            scored = replace(scored, label=label)
+            adapter = replace(adapter, label=label)
         own = model.threshold if isinstance(model, Classifier) and model.threshold != 0.5 else None
-        return cls(scored, cases, like[:2], own, is_grey)
+        return cls(adapter, eval_set, x[:2], own, is_grey)
 
     @property
     def model(self) -> nn.Module:
         """As the user gave it."""
-        return self.scored.model.model if isinstance(self.scored.model, GreyInput) else self.scored.model
+        return self.adapter.model.model if isinstance(self.adapter.model, GreyInput) else self.adapter.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.example_batch.device
 
     @property
     def is_ours(self) -> bool:
-        return isinstance(self.scored.model, Classifier)
+        return isinstance(self.adapter.model, Classifier)
 
     @property
     def states_preprocessing(self) -> bool:
-        return any(isinstance(module, Classifier | Preprocessed) for module in self.scored.model.modules())
+        return any(isinstance(module, Classifier | Preprocessed) for module in self.adapter.model.modules())
 
     @property
     def batch_size(self) -> int:
-        return int(np.clip(_BATCH_PIXELS[self.like.device.type] // self.like[0, 0].numel(), 1, 256))
+        return int(np.clip(_BATCH_PIXELS[self.device.type] // self.example_batch[0, 0].numel(), 1, 256))
 
     @property
     def identity(self) -> tuple[object, ...]:
         """The weights, the images and how the output is read. `fingerprint` adds the model's code."""
-        scored, cases = self.scored, self.cases
-        images = cases.digest, digest(cases.rows.unit.to_numpy(str).tobytes()), self.like.shape[1:], self.like.dtype
-        reading = scored.squash, scored.label, scored.shift, self.threshold, cases.classes, cases.positive
-        return model_digest(scored.model), *images, *reading
+        adapter, eval_set, x = self.adapter, self.eval_set, self.example_batch
+        images = eval_set.digest, digest(eval_set.cluster_ids.astype(str).tobytes()), x.shape[1:], x.dtype
+        reading = adapter.squash, adapter.label, adapter.shift, self.threshold, eval_set.classes, eval_set.positive
+        return model_digest(adapter.model), *images, *reading
 
     @cached_property
     def fingerprint(self) -> str | UnknownModelError:
         """Or why the model cannot be told from another."""
         try:
-            return fingerprint(self.scored.model)
+            return fingerprint(self.adapter.model)
         except UnknownModelError as error:
             return error
 
-    def scores(self, cases: EvalSet, batch_size: int | None = None) -> Tensor:
-        exact, size = Exact(self.scored.judge), scaled_batch_size(batch_size or self.batch_size)
-        batches = (cases.batch(slice(start, start + size), self.like)[0] for start in range(0, len(cases), size))
+    def batch(self, rows: slice | Array) -> tuple[Tensor, Tensor]:
+        """Images and labels, on the model's device and in its type."""
+        x = self.eval_set.images(rows, self.device).to(self.example_batch.dtype)
+        return x, torch.tensor(self.eval_set.labels[rows], device=x.device)
+
+    def scores(self, eval_set: EvalSet, batch_size: int | None = None) -> Tensor:
+        exact, size = Exact(self.adapter.judge), scaled_batch_size(batch_size or self.batch_size)
+        other = replace(self, eval_set=eval_set)
+        batches = (other.batch(slice(start, start + size))[0] for start in range(0, len(eval_set), size))
         return torch.cat([class_scores(exact(x)).cpu() for x in batches])
 
     def at_threshold(self, threshold: float) -> "AuditedModel":
@@ -153,32 +156,32 @@ class AuditedModel:
         if not 0 < target <= 1:
             raise InputError(f"A target sensitivity is a share, above 0 and at most 1, not {target}.")
         even, positive = self._at_odds(0), self._positive()
-        with preserved(self.scored.model):
+        with preserved(self.adapter.model):
             scores = Backoff()(lambda: even.scores(validation))
         odds = log_odds(scores, torch.full((len(scores),), even._positive())).double().numpy()
         if not len(ill := np.sort(odds[validation.labels == positive])[::-1]) or not np.isfinite(odds).all():
             raise InputError(
-                f"No threshold can be fitted: it needs finite scores on validation images of {self.cases.positive}."
+                f"No threshold can be fitted: it needs finite scores on validation images of {self.eval_set.positive}."
             )
         last = ill[math.ceil(target * len(ill) - 1e-9) - 1]
         # Just under that image's score, since a tie is wrong.
         return self._at_odds(float(last - 1e-4 * max(1, abs(last))))
 
     def _at_odds(self, odds: float) -> "AuditedModel":
-        if self.scored.squash == "sigmoid" and self.scored.width > 1 and self.scored.label is None:
+        if self.adapter.squash == "sigmoid" and self.adapter.width > 1 and self.adapter.label is None:
             raise InputError(
                 "Each output is a probability of its own. Say which has the threshold with --output-index."
             )
         probability = float(torch.tensor(odds, dtype=torch.float64).sigmoid())
-        subject = replace(self, scored=self.scored.deciding_at(self._positive(), odds), threshold=probability)
-        if self.scored.classes == 2:
-            return subject
-        return replace(subject, cases=self.cases.against_the_rest(), each_class=self.cases)
+        audited = replace(self, adapter=self.adapter.deciding_at(self._positive(), odds), threshold=probability)
+        if self.adapter.classes == 2:
+            return audited
+        return replace(audited, eval_set=self.eval_set.against_the_rest(), each_class=self.eval_set)
 
     def _positive(self) -> int:
-        if self.cases.positive_number is None:
+        if self.eval_set.positive_number is None:
             raise InputError("A threshold applies to the positive class. Name it with --positive.")
-        return self.cases.positive_number
+        return self.eval_set.positive_number
 
 
 def _stated_channels(model: nn.Module) -> int | None:

@@ -16,6 +16,7 @@ from medrobust.data.dataset import Dataset
 from medrobust.data.digests import digest
 from medrobust.errors import InputError
 
+Array = NDArray[Any]
 Data = Dataset | tuple[Tensor, Tensor]
 SUBGROUP = "by:"
 _READ_AT_ONCE = 64
@@ -26,7 +27,7 @@ class EvalSet:
     source: str
     rows: pd.DataFrame
     """`image`, `number` (the class, as the model numbers it), `unit`, `picture` and `row`, the argument of `read`."""
-    read: Callable[[NDArray[Any], torch.device], Tensor]
+    read: Callable[[Array, torch.device], Tensor]
     classes: tuple[str, ...] | None
     positive: str | None
     left_out: int | None = None
@@ -42,8 +43,13 @@ class EvalSet:
         return digest(ascii(self.rows[["picture", "number"]].to_numpy().tolist()).encode())
 
     @cached_property
-    def labels(self) -> NDArray[Any]:
+    def labels(self) -> Array:
         return self.rows.number.to_numpy()
+
+    @property
+    def cluster_ids(self) -> Array:
+        """Images of one patient, and copies of one picture, share theirs. A cluster is one observation."""
+        return self.rows.unit.to_numpy()
 
     @property
     def positive_number(self) -> int | None:
@@ -53,13 +59,10 @@ class EvalSet:
     def subgroups(self) -> dict[str, "pd.Series[str]"]:
         return {name.removeprefix(SUBGROUP): self.rows[name] for name in self.rows.columns if name.startswith(SUBGROUP)}
 
-    def images(self, rows: slice | NDArray[Any], device: torch.device) -> Tensor:
+    def images(self, rows: slice | Array, device: torch.device) -> Tensor:
         return self.read(self.rows.row.to_numpy()[rows], device)
 
-    def batch(self, rows: slice | NDArray[Any], like: Tensor) -> tuple[Tensor, Tensor]:
-        return self.images(rows, like.device).to(like.dtype), torch.tensor(self.labels[rows], device=like.device)
-
-    def subset(self, kept: NDArray[Any]) -> "EvalSet":
+    def subset(self, kept: Array) -> "EvalSet":
         return replace(self, rows=self.rows.iloc[kept].reset_index(drop=True))
 
     def in_grey(self) -> "EvalSet | None":

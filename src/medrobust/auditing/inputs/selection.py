@@ -63,32 +63,33 @@ def select_cases(
         if split == "test" and unrecorded and not data.unseen:
             _require_declared_test(part, resplit="redrawn" in unrecorded)
         part = prepared_for_model(part, sized, progress) if sized else part
-        cases = _from_dataset(with_classes(part, classes or part.classes), selection)
+        eval_set = _from_dataset(with_classes(part, classes or part.classes), selection)
     else:
-        cases = _from_tensors(data, selection).subset(np.full(len(data[0]), split == "test"))
-    positive = selection.positive if selection.positive is not None else ours.positive if ours else cases.positive
-    cases = replace(cases, classes=tuple(classes or ()) or cases.classes, positive=positive)
+        eval_set = _from_tensors(data, selection).subset(np.full(len(data[0]), split == "test"))
+    positive = selection.positive if selection.positive is not None else ours.positive if ours else eval_set.positive
+    eval_set = replace(eval_set, classes=tuple(classes or ()) or eval_set.classes, positive=positive)
     if split != "test":
-        return cases
-    if not len(cases):
-        raise InputError(f"{cases.source} has no images to audit.")
-    seen = np.zeros(len(cases), bool)
+        return eval_set
+    if not len(eval_set):
+        raise InputError(f"{eval_set.source} has no images to audit.")
+    seen = np.zeros(len(eval_set), bool)
     for record in filter(None, records):
-        seen |= record.covers(cases.rows, part.thumbnails if isinstance(data, Dataset) else tensor_thumbnails(data[0]))
+        thumbnails = part.thumbnails if isinstance(data, Dataset) else tensor_thumbnails(data[0])
+        seen |= record.covers(eval_set.rows, thumbnails)
     if seen.all():
-        raise InputError(f"The model was trained on all {len(cases)} images of {cases.source} that could be audited.")
+        raise InputError(f"The model was trained on all {len(seen)} images of {eval_set.source} that could be audited.")
     if isinstance(data, Dataset) and not is_known and not data.unseen:
-        marked = cases.rows.marked_as_trained.to_numpy() & ~seen
+        marked = eval_set.rows.marked_as_trained.to_numpy() & ~seen
         seen |= marked
         if seen.all():
             raise InputError(
-                f"{cases.source} puts all {marked.sum()} images that could be audited, or their patients, on the "
+                f"{eval_set.source} puts all {marked.sum()} images that could be audited, or their patients, on the "
                 f"training side, so they are no test of this model. Give test images of other patients. {_UNSEEN}"
             )
         if marked.any():
-            cases = replace(cases, marked_as_trained=int(marked.sum()))
+            eval_set = replace(eval_set, marked_as_trained=int(marked.sum()))
             progress.warn(f"Left out {marked.sum()} test images: the data puts their patients on the training side.")
-    return replace(cases.subset(~seen), left_out=int(seen.sum()) if is_known else None)
+    return replace(eval_set.subset(~seen), left_out=int(seen.sum()) if is_known else None)
 
 
 def _require_declared_test(part: Dataset, *, resplit: bool) -> None:
@@ -104,15 +105,15 @@ def _require_declared_test(part: Dataset, *, resplit: bool) -> None:
 
 def in_common(each: list[EvalSet]) -> list[EvalSet]:
     """The images that none of the models has learned from."""
-    shared = list(set.intersection(*(set(cases.rows.row) for cases in each)))
+    shared = list(set.intersection(*(set(eval_set.rows.row) for eval_set in each)))
     if not shared:
         raise InputError(f"Every image of {each[0].source} was learned from by one of the models.")
     return [
         replace(
-            cases.subset(cases.rows.row.isin(shared).to_numpy()),
-            left_out=None if cases.left_out is None else cases.left_out + len(cases) - len(shared),
+            eval_set.subset(eval_set.rows.row.isin(shared).to_numpy()),
+            left_out=None if eval_set.left_out is None else eval_set.left_out + len(eval_set) - len(shared),
         )
-        for cases in each
+        for eval_set in each
     ]
 
 
@@ -123,7 +124,7 @@ def set_validation_aside(
     if len(declared[0]) and not each[0].rows.unit.isin(declared[0].rows.unit).any():
         return each, declared
     aside = draw_units(each[0].rows.assign(label=each[0].labels), _VALIDATION_SHARE, np.random.default_rng(seed))
-    return [cases.subset(~aside) for cases in each], [cases.subset(aside) for cases in each]
+    return [eval_set.subset(~aside) for eval_set in each], [eval_set.subset(aside) for eval_set in each]
 
 
 def prepared_for_model(data: Dataset, model: Classifier | OnnxModel | Loaded, progress: Progress) -> Dataset:

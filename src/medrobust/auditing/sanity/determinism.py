@@ -1,7 +1,5 @@
 """Checking that a model is one fixed function of each image, and finding a view of it that has gradients."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
@@ -9,10 +7,14 @@ from medrobust.attacks.bpda import BPDA
 from medrobust.attacks.criteria import untargeted
 from medrobust.attacks.eot import EOT
 from medrobust.attacks.state import is_usable
+from medrobust.auditing.context import AuditContext, sample
+from medrobust.auditing.state import Distrust, Record, Records
 from medrobust.engine import Exact, Frozen
 from medrobust.models.margin import class_scores
+from medrobust.oom import scaled_batch_size
 from medrobust.threats import Threat
 
+_SAMPLE = 8
 _DRAWS = 8
 _NEARBY = Threat(4 / 255)  # not the audit's own ball, or the view would depend on its largest ε
 RANDOM = (
@@ -26,48 +28,75 @@ BATCHED = (
 )
 
 
-class View(NamedTuple):
-    net: Frozen | None
-    """To follow gradients on, if the model's own will not do."""
-    reason: str = ""
+class DeterminismCheck:
+    fault = ""
+    """RANDOM, STATEFUL or BATCHED, once one has shown."""
+    view: Frozen | None = None
+    """To follow gradients on, if the model's own will not do: BPDA, EOT or both."""
+    is_masked = False
+
+    def __init__(self, audit: AuditContext) -> None:
+        self._audit, self._reference = audit, Exact(audit.model.adapter.judge)
+        self._x = audit.model.batch(sample(audit.state.all_rows, min(_SAMPLE, audit.executor.batch_size)))[0]
+
+    def run(self) -> Records:
+        adapter, executor, x = self._audit.model.adapter, self._audit.executor, self._x
+        self.fault = executor.once(lambda: _fault(adapter.judge, x))
+        self.view, own_note = executor.backoff(
+            lambda: _choose_view(adapter.logits, x[: scaled_batch_size(len(x))], is_random=self.fault == RANDOM)
+        )
+        note, self._first_scores = executor.once(lambda: own_note), self._reference(x)
+        self.is_masked = bool(note)
+        if note:
+            yield Record(notes=[note])
+
+    def recheck(self) -> None:
+        """Whether the model still scores the sample as it did at first."""
+        if not self.fault and self._audit.executor.once(lambda: _differ(self._first_scores, self._reference(self._x))):
+            self.fault = STATEFUL
+
+    def void_verdicts(self) -> Records:
+        everyone = Distrust("inconclusive", self._audit.state.all_rows)
+        yield Record(doubts=[self.fault], distrust=everyone, reports_proofs=False)
 
 
-def irregularity(model: nn.Module, x: Tensor) -> str:
+def _fault(model: nn.Module, x: Tensor) -> str:
     """RANDOM, STATEFUL, BATCHED or ""."""
     exact = Exact(model)
     exact(x)  # a first call may set things up
     before = [tensor.clone() for tensor in model.buffers()]
     first = exact(x)
-    if any(differ(first, exact(x)) for _ in range(3)):
-        has_changed = any(differ(a.double(), b.double()) for a, b in zip(before, model.buffers(), strict=False))
+    if any(_differ(first, exact(x)) for _ in range(3)):
+        has_changed = any(_differ(a.double(), b.double()) for a, b in zip(before, model.buffers(), strict=False))
         return STATEFUL if has_changed else RANDOM
     company = torch.cat([x[:1], 0.2 * torch.rand_like(x), x[:1].clamp(min=0.9)])
-    return BATCHED if differ(first[:1], exact(company)[:1], scale=first) else ""
+    return BATCHED if _differ(first[:1], exact(company)[:1], scale=first) else ""
 
 
-def differ(a: Tensor, b: Tensor, scale: Tensor | None = None) -> bool:
+def _differ(a: Tensor, b: Tensor, scale: Tensor | None = None) -> bool:
     """By more than the rounding that comes of summing in another order."""
     size = (a if scale is None else scale).nan_to_num(0, 0, 0).abs().max() if a.numel() else 0
     return not torch.allclose(a, b, rtol=1e-3, atol=1e-3 * float(size) + 1e-6, equal_nan=True)
 
 
-def choose_view(logits: nn.Module, x: Tensor, *, is_random: bool) -> View:
-    unmasked, point = BPDA(logits), _NEARBY.sample(x)
-    goal = untargeted(class_scores(Exact(logits)(x)).argmax(1))
-    helped = is_usable(goal.gradient(unmasked, point)[1]) & is_usable(goal.gradient(unmasked, x)[1])
+def _choose_view(logits: nn.Module, x: Tensor, *, is_random: bool) -> tuple[Frozen | None, str]:
+    """A view if the model needs one, and a note if that is because its gradient is masked."""
+    bpda, point = BPDA(logits), _NEARBY.sample(x)
+    criterion = untargeted(class_scores(Exact(logits)(x)).argmax(1))
+    helped = is_usable(criterion.gradient(bpda, point)[1]) & is_usable(criterion.gradient(bpda, x)[1])
     try:
-        plain = is_usable(goal.gradient(Exact(logits), point)[1]) & is_usable(goal.gradient(Exact(logits), x)[1])
+        plain = is_usable(criterion.gradient(Exact(logits), point)[1]) & is_usable(
+            criterion.gradient(Exact(logits), x)[1]
+        )
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
-        return View(
-            unmasked, "The model cannot be differentiated as it stands, so the attacks bridged what they could."
-        )
+        return bpda, "The model cannot be differentiated as it stands, so the attacks bridged what they could."
     reason = ""
-    if unmasked.masks:
-        reason = f"The model hides its gradient by {' and '.join(sorted(unmasked.masks))}, so the attacks bridged that."
+    if bpda.masks:
+        reason = f"The model hides its gradient by {' and '.join(sorted(bpda.masks))}, so the attacks bridged that."
     elif (helped & ~plain).any():
-        reason = "The model's gradient is zero or not finite in places, so the attacks followed a repaired one."
+        reason = "The model's gradient is zero or not finite in eps_indices, so the attacks followed a repaired one."
     if is_random:
-        return View(EOT(unmasked if reason else Exact(logits), _DRAWS), reason)
-    return View(unmasked if reason else None, reason)
+        return EOT(bpda if reason else Exact(logits), _DRAWS), reason
+    return bpda if reason else None, reason

@@ -6,30 +6,46 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from scipy.stats import binomtest
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from medrobust.auditing.context import AuditContext, sample
+from medrobust.auditing.state import AuditState, Distrust, Record, Records
 from medrobust.engine import Exact
 from medrobust.metrics.auc import auc
 from medrobust.metrics.classification import balanced_accuracy, has_collapsed
+from medrobust.models.grey import three_channels
 from medrobust.models.margin import class_scores
 from medrobust.models.operators import operator_name
 from medrobust.models.preprocessing import NAMED, Preprocessed
 
 _ADVICE = "State its preprocessing with --normalise, or --normalise none if it takes pixels in [0, 1]."
 _NEAR_CHANCE = 0.05
+_MOST_IMAGES = 256
 _ARITHMETIC = {"sub", "rsub", "add", "mul", "rmul", "div", "truediv", "batch_norm", "instance_norm"}
 _LAYERS = {"conv2d", "linear", "matmul"}
 
 
-def at_chance(predictions: NDArray[Any], odds: NDArray[Any] | None, labels: NDArray[Any], positive: int | None) -> str:
+def check_preprocessing(audit: AuditContext) -> Records:
+    if audit.model.is_ours:
+        return
+    doubt, is_sure = "", False
+    if not audit.model.states_preprocessing:
+        doubt, is_sure = audit.executor.once(lambda: _better_normalisation(audit))
+    if is_sure:  # these would be the figures of another model
+        yield Record(distrust=Distrust("inconclusive", audit.state.all_rows))
+    if doubt := doubt or _at_chance(audit.state):
+        yield Record(doubts=[doubt])
+
+
+def _at_chance(state: AuditState) -> str:
     """Why the clean results suggest a mistake in the set-up, or ""."""
+    predictions, odds, labels = state.predictions, state.odds, state.eval_set.labels
     if (classes := len(np.unique(labels))) < 2:
         return ""
     cause = "It is probably mis-preprocessed: check --normalise, --size and --classes."
-    area = None if odds is None else auc(odds, labels == positive, np.arange(len(labels))).value
+    area = None if odds is None else auc(odds, labels == state.eval_set.positive_number, np.arange(len(labels))).value
     if area is not None and area < 0.3:
         return f"The model ranks the classes backwards (AUC {area:.2f}). Give the order of its outputs with --classes."
     if has_collapsed(predictions, labels) and not (area and area > 0.9):  # else a strict threshold explains it
@@ -40,16 +56,16 @@ def at_chance(predictions: NDArray[Any], odds: NDArray[Any] | None, labels: NDAr
     return ""
 
 
-def better_normalisation(model: nn.Module, x: Tensor, y: Tensor, batch_size: int) -> tuple[str, bool]:
+def _better_normalisation(audit: AuditContext) -> tuple[str, bool]:
     """Why the model seems to expect input that was normalised outside it, or "", and whether that is all but sure."""
+    x, y = audit.model.batch(sample(audit.state.all_rows, min(_MOST_IMAGES, 4 * audit.executor.batch_size)))
+    x, model = three_channels(x) if audit.model.is_grey else x, audit.model.adapter.logits
     if x.dim() != 4 or _normalises(model, x[:1]):
         return "", False
     own = f"{x.mean():.3g}/{max(float(x.std()), 0.01):.3g}"
     imagenet = "imagenet" if x.shape[1] == 3 else "/".join(f"{np.mean(part):.3g}" for part in NAMED["imagenet"])
-    trials = {
-        name: _trial(Preprocessed(model, name), x, y, batch_size)
-        for name in ("none", imagenet, "0.5/0.5", own, "0-255")
-    }
+    names = "none", imagenet, "0.5/0.5", own, "0-255"
+    trials = {name: _trial(Preprocessed(model, name), x, y, audit.batch_size) for name in names}
     right, loss, surprise = trials.pop("none")
     for name, (now_right, now_loss, now_surprise) in sorted(trials.items(), key=lambda item: item[1][1]):
         gained, lost = int((now_right & ~right).sum()), int((right & ~now_right).sum())

@@ -1,71 +1,58 @@
-"""Moving every image's score as far the wrong way as it will go, for the AUC under attack."""
+"""The AUC under attack: PGD moves every image's score as far the wrong way as it will go."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from medrobust.attacks.base import AttackResult
 from medrobust.attacks.criteria import class_odds, untargeted
 from medrobust.attacks.pgd import PGD
-from medrobust.auditing.stages.attack import Attacker
-from medrobust.auditing.stages.starts import Starts
-from medrobust.auditing.state import AuditState
-from medrobust.threats import Threat
+from medrobust.auditing.context import AuditContext, Starts
+from medrobust.auditing.state import Array, Record, Records
 
 TITLE = "pgd"
 _ATTACK = PGD(20, random_start=True)
 
 
-def push_odds(attacker: Attacker, positive: int) -> None:
+def attack_auc(audit: AuditContext) -> Records:
     """The other attacks stop at the threshold, which would leave the ranking nearly as it was.
 
-    Each ε gets the same search, whichever others are listed. A score reached in a smaller ball counts too.
+    Each ε gets the same search, whichever others are listed. A score reached at a smaller ε counts too.
     """
-    findings, starts = attacker.findings, attacker.starts("auc", _ATTACK)
-    assert findings.odds is not None
-    diseased = findings.cases.labels == positive
+    state, executor, positive = audit.state, audit.executor, audit.state.eval_set.positive_number
+    if not audit.config.is_standard or positive is None or state.odds is None:
+        return
+    starts, diseased = audit.starts("auc", _ATTACK), state.eval_set.labels == positive
     sign = np.where(diseased, 1.0, -1.0)
-    leads, columns = sign * findings.odds, []
-    for place in range(len(findings.grid)):
-        rows = np.flatnonzero(_outranks_some(leads, diseased) | (findings.first_break > place))
-        if len(rows):
-            pushed = attacker.pieces.over(rows, partial(_least_leads, attacker, starts, positive, place))
-            leads[rows] = np.minimum(leads[rows], np.concatenate(pushed))
-        columns.append(sign * leads)
-    findings.attacked_odds = np.stack(columns, 1)
+    margins, columns = sign * state.odds, []
+    for eps_index in range(len(state.radii)):
+        if len(rows := np.flatnonzero(_outranks_some(margins, diseased) | (state.first_break > eps_index))):
+            attack = partial(_attack_block, audit, starts, positive, eps_index)
+            attacked = yield from executor.map(attack, executor.blocks(rows))
+            margins[rows] = np.minimum(margins[rows], np.concatenate(attacked))
+        columns.append(sign * margins)
+    yield Record(attacked_odds=np.stack(columns, 1))
 
 
-def count_breaks_in_odds(findings: AuditState) -> None:
-    """With two classes, an image that any attack broke has at least reached the threshold."""
-    if findings.attacked_odds is not None and len(findings.cases.classes or ()) == 2:
-        sign = np.where(findings.cases.labels == findings.cases.positive_number, 1.0, -1.0)[:, None]
-        broken = np.arange(len(findings.grid)) >= findings.first_break[:, None]
-        findings.attacked_odds[broken & (sign * findings.attacked_odds > 0)] = 0
+def _outranks_some(margins: Array, diseased: Array) -> Array:
+    """Which images are still ranked rightly against one of the other side. Attacking the rest cannot lower the AUC."""
+    margins = np.where(np.isnan(margins), -np.inf, margins)
+    best_ill, best_well = (margins[side].max(initial=-np.inf) for side in (diseased, ~diseased))
+    return np.asarray(margins >= -np.where(diseased, best_well, best_ill))
 
 
-def _outranks_some(leads: NDArray[Any], diseased: NDArray[Any]) -> NDArray[Any]:
-    """Which images are still ranked rightly against one of the other side. Pushing the rest cannot lower the AUC."""
-    leads = np.where(np.isnan(leads), -np.inf, leads)
-    best_ill, best_well = (leads[side].max(initial=-np.inf) for side in (diseased, ~diseased))
-    return np.asarray(leads >= -np.where(diseased, best_well, best_ill))
-
-
-def _least_leads(attacker: Attacker, starts: Starts, positive: int, place: int, block: NDArray[Any]) -> NDArray[Any]:
-    """The log odds of the right side of the positive class."""
-    findings, victim, leads = attacker.findings, attacker.victim, []
-    threat = Threat(float(findings.grid[place]), attacker.settings.norm)
-    for rows in attacker.batches(block):
-        x, y = attacker.batch(rows)
-        goal = class_odds(torch.full_like(y, positive), y != positive)
-        attempt = _ATTACK.search(victim.fast, starts(rows, x, threat), x, goal, threat, stop_early=False)
-        points = threat.confine(attempt.points, x)
-        scores = victim.reference(points)
-        leads.append(goal.margin(scores).cpu().numpy())
-        # A perturbation in hand counts, whatever it was sought for.
-        is_new = torch.tensor(findings.first_break[rows] > place, device=x.device)
-        left = torch.where(is_new, untargeted(y).margin(scores), 1)
-        attacker.keep(TITLE, rows, x, AttackResult(points, left, attempt.stalled, attempt.unfinished))
-    return np.concatenate(leads)
+def _attack_block(audit: AuditContext, starts: Starts, positive: int, eps_index: int, block: Array) -> Record:
+    """The record's value is each image's log odds of being on its own side, positive or not."""
+    record, margins, threat = Record(), [], audit.threat(audit.state.radii[eps_index])
+    for rows in audit.batches(block):
+        x, y = audit.model.batch(rows)
+        criterion = class_odds(torch.full_like(y, positive), y != positive)
+        found = _ATTACK.search(audit.views.fast, starts(rows, x, threat), x, criterion, threat, stop_early=False)
+        points = threat.confine(found.points, x)
+        scores = audit.views.reference(threat.apply(points, x))
+        margins.append(criterion.margin(scores).cpu().numpy())
+        # An adversarial example counts, whatever it was sought for.
+        is_new = torch.tensor(audit.state.first_break[rows] > eps_index, device=x.device)
+        audit.record_breaks(record, TITLE, rows, x, points, is_new & ~(untargeted(y).margin(scores) > 0))
+    record.value = np.concatenate(margins)
+    return record

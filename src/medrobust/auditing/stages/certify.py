@@ -1,152 +1,137 @@
-"""Proving the images that no attack broke: from cheap to dear, within a budget."""
+"""Proving the images that no attack broke, with the registered certifiers: cheapest first, and within a budget."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import nn
 
-from medrobust.auditing.stages.attack import Attacker
-from medrobust.auditing.stages.rounding import unrounded_margin
+from medrobust.auditing.context import AuditContext, float64_margin
 from medrobust.auditing.stages.sweeps import Sweeps
-from medrobust.auditing.state import SoundnessError, Witness
+from medrobust.auditing.state import Array, Record, Records, Witness
 from medrobust.bounds.bounded_model import BoundedModel
-from medrobust.bounds.certifiers import CompleteCertifier, audit_certifiers
+from medrobust.bounds.certifiers import Certifier, CompleteCertifier, audit_certifiers
 from medrobust.bounds.graph.trace import UnboundableError
-from medrobust.engine import Exact
+from medrobust.deadline import Deadline
 from medrobust.models.margin import margin
-from medrobust.progress import Progress, duration
-from medrobust.threats import Threat
-
-__all__ = ["Cascade", "SoundnessError"]
+from medrobust.progress import duration
 
 _PILOT_IMAGES = 2
 _MOST_CHECKED = 8
 _HOPELESS = 10  # a bound this many clean margins below zero
+_SECONDS_PER_BATCH = 0.5
 # A block cannot pass what it leaves of its share on to another, so none is small.
 _LEAST_SECONDS_PER_BLOCK = 30
 _LEAST_IMAGES_PER_BLOCK = 16
 
 
 class Cascade:
-    def __init__(self, model: nn.Module, attacker: Attacker, progress: Progress) -> None:
-        """`attacker` judges and keeps the counterexamples that branching finds."""
-        pieces, settings, like = attacker.pieces, attacker.settings, attacker.like
-        self._model, self._pieces, self._findings = model, pieces, (findings := pieces.findings)
-        self._budget = budget = settings.budget_for(len(findings.cases))
-        self._left, self._finished, self._checked = budget.seconds, set[str](), 0
-        self._has_given_up = not budget.seconds
-        if self._has_given_up:
-            return
-        prover, self._linear_seconds = BoundedModel(model, like), 1.0
-        certifiers = audit_certifiers(prover, Threat(settings.eps[-1], settings.norm))
-        findings.provers = np.full((len(findings.cases), len(findings.grid)), "", f"U{max([9, *map(len, certifiers)])}")
-        try:
-            _ = prover.graph
-        except UnboundableError as error:
-            findings.proof_notes.append(str(error))
-            self._has_given_up, self._can_branch = not certifiers, True
-        else:
-            self._linear_seconds = pieces.once(lambda: prover.crown_seconds(budget.threads))
-            self._can_branch = self._linear_seconds < budget.seconds / 4
-        self._certifiers = {name: c for name, c in certifiers.items() if self._can_branch or not c.needs_crown}
-        self._sweeps = partial(Sweeps, prover, attacker, self._certifiers, budget.threads, progress=progress)
+    """The certifiers of one audit, and what is left of their budget. It does nothing unless `prepare` has run."""
 
-    def run(self, *, cheap_only: bool) -> None:
-        """Goes on from the last call. The cheap stages alone get at most half of the budget."""
-        if self._has_given_up:
+    def __init__(self, audit: AuditContext) -> None:
+        self._audit, self._budget = audit, audit.config.budget_for(len(audit.state.eval_set))
+        self._model = BoundedModel(audit.model.adapter.logits, audit.model.example_batch)
+        self._certifiers: dict[str, Certifier] = {}
+        self._seconds_left, self._finished, self._witnesses_checked = self._budget.seconds, set[str](), 0
+        self._crown_seconds, self._affords_crown = 1.0, True
+
+    def prepare(self) -> Records:
+        """Trace the model, and choose the certifiers that apply to it and fit the budget."""
+        audit, budget, ball = self._audit, self._budget, self._audit.config.ball
+        if not ball or not budget.seconds or (audit.state.distrust != "").any():
             return
-        findings, allowed = self._findings, max(1e-3, self._left / 2 if cheap_only else self._left)
-        fresh, self._checked = findings.witnesses[self._checked :], len(findings.witnesses)
-        reasons, spent = self._pieces.once(partial(self._pilot, fresh, allowed))
-        certifiers = self._certifiers
-        hopeless, dear = (
-            [reasons[n] for n in reasons if certifiers[n].is_piloted],
-            {n for n in reasons if not certifiers[n].is_cheap},
-        )
-        if not self._finished and hopeless and all(hopeless):
-            self._give_up(hopeless[-1])
+        yield Record(reports_proofs=True)
+        certifiers = audit_certifiers(self._model, ball)
+        try:
+            _ = self._model.graph
+        except UnboundableError as error:
+            yield Record(proof_notes=[str(error)])
+        else:
+            self._crown_seconds = audit.executor.once(lambda: self._model.crown_seconds(budget.threads))
+            self._affords_crown = self._crown_seconds < budget.seconds / 4
+        self._certifiers = {name: c for name, c in certifiers.items() if self._affords_crown or not c.needs_crown}
+
+    def run(self, *, cheap_only: bool) -> Records:
+        """Goes on from the last call. The cheap certifiers alone get at most half of the budget."""
+        if not (certifiers := self._certifiers):
             return
-        names = [
-            n for n in reasons if (certifiers[n].runs_if_hopeless or not reasons[n]) and not (cheap_only and n in dear)
-        ]
+        state, executor = self._audit.state, self._audit.executor
+        allowed = max(1e-3, self._seconds_left / 2 if cheap_only else self._seconds_left)
+        witnesses, self._witnesses_checked = state.witnesses[self._witnesses_checked :], len(state.witnesses)
+        [(hopeless, spent)] = yield from executor.map(lambda _: self._pilot(witnesses, allowed), [np.arange(0)])
+        if not self._finished and hopeless and all(hopeless.values()):
+            self._certifiers = {}
+            yield Record(proof_notes=[list(hopeless.values())[-1]])
+            return
+        dropped = {name for name, reason in hopeless.items() if reason and not certifiers[name].runs_if_hopeless}
+        names = [name for name in certifiers if name not in self._finished | dropped]
+        names = [name for name in names if certifiers[name].is_cheap or not cheap_only]
 
         # In random order, so that a budget that runs out does not favour one class.
-        rows, allowed = np.random.default_rng(0).permutation(findings.open_rows), max(0, allowed - spent)
-        least = max(_LEAST_SECONDS_PER_BLOCK, 4 * self._linear_seconds * self._can_branch)
+        rows, allowed = np.random.default_rng(0).permutation(state.open_rows), max(0, allowed - spent)
+        least = max(_LEAST_SECONDS_PER_BLOCK, 4 * self._crown_seconds if self._affords_crown else 0)
         blocks = np.array_split(rows, max(1, min(len(rows) // _LEAST_IMAGES_PER_BLOCK, int(allowed / least))))
-        share, branches = allowed / len(blocks), not cheap_only
-        finished, spends = zip(*self._pieces.each(partial(self._prove, names, branches, share), blocks), strict=True)
-        self._finished |= set(reasons).difference(names, dear) | set(names).intersection(*finished)
-        self._left -= spent + sum(min(share, spend) for spend in spends)
+        share = allowed / len(blocks)
+        finished, spends = zip(*(yield from executor.map(partial(self._prove, names, share), blocks)), strict=True)
+        self._finished |= {name for name in dropped if certifiers[name].is_cheap} | set(names).intersection(*finished)
+        self._seconds_left -= spent + sum(min(share, spend) for spend in spends)
 
-        if not cheap_only and (left_open := len(findings.open_rows)):
-            if not self._can_branch:
-                price = duration(self._linear_seconds)
-                findings.proof_notes.append(f"A linear bound would take about {price} for each image.")
+        if not cheap_only and (left_open := len(state.open_rows)):
+            if not self._affords_crown:
+                price = duration(self._crown_seconds)
+                yield Record(proof_notes=[f"A linear bound would take about {price} for each image."])
             if max(spends) >= share:
-                findings.proof_notes.append(self._budget.ran_out(left_open))
+                yield Record(proof_notes=[self._budget.ran_out(left_open)])
 
-    def _give_up(self, reason: str) -> None:
-        self._findings.proof_notes.append(reason)
-        self._has_given_up = True
-
-    def _prove(self, names: list[str], branches: bool, seconds: float, rows: NDArray[Any]) -> tuple[list[str], float]:
-        """Returns the methods that got through all the images, and what it spent."""
-        sweeps, finished = self._sweeps(deadline := self._budget.deadline(seconds)), []
+    def _prove(self, names: list[str], seconds: float, block: Array) -> Record:
+        """The record's value is the certifiers that got through the whole block, and the seconds spent."""
+        deadline, finished = self._budget.deadline(seconds), []
+        sweeps = Sweeps(self._audit, self._model, block, deadline)
         for name in names:
-            sweeps.sweep(name, rows)
+            if isinstance(certifier := self._certifiers[name], CompleteCertifier):
+                sweeps.branch(name, certifier)
+            else:
+                affordable = _SECONDS_PER_BATCH / (certifier.seconds(self._model, self._budget.threads) + 1e-9)
+                sweeps.sweep(name, certifier, int(np.clip(affordable, 1, certifier.batch_size(self._model))))
             if deadline.left:
                 finished.append(name)
-        for name, certifier in self._certifiers.items():
-            if branches and isinstance(certifier, CompleteCertifier):
-                sweeps.branch(name, certifier, rows)
-        return finished, deadline.spent / deadline.clock.units_per_second
+        sweeps.record.value = finished, deadline.spent / deadline.clock.units_per_second
+        return sweeps.record
 
-    def _pilot(self, witnesses: list[Witness], seconds: float) -> tuple[dict[str, str], float]:
-        """For each method that is still to run, why it is hopeless, or "". Also what finding that out has cost."""
-        sweeps = self._sweeps(self._budget.deadline(seconds))
-        witnesses = witnesses[::-1]  # the latest attacks are the strongest
-        if witnesses := witnesses[: int(np.clip(self._budget.seconds / 50 / self._linear_seconds, 1, _MOST_CHECKED))]:
-            self._cross_check(sweeps, witnesses)
-        names = [
-            n for n, c in self._certifiers.items() if n not in self._finished and not isinstance(c, CompleteCertifier)
-        ]
-        reasons = {
-            name: self._why_hopeless(sweeps, name) if self._certifiers[name].is_piloted else "" for name in names
+    def _pilot(self, witnesses: list[Witness], seconds: float) -> Record:
+        """The record's value is why each certifier that is still to run is hopeless, or "", and the seconds spent."""
+        deadline = self._budget.deadline(seconds)
+        count = int(np.clip(self._budget.seconds / 50 / self._crown_seconds, 1, _MOST_CHECKED))
+        cross_check = self._cross_check(witnesses[::-1][:count], deadline)  # the latest attacks are the strongest
+        hopeless = {
+            name: self._why_hopeless(certifier, deadline)
+            for name, certifier in self._certifiers.items()
+            if certifier.is_piloted and name not in self._finished
         }
-        return reasons, sweeps.deadline.spent / sweeps.deadline.clock.units_per_second
+        return Record(cross_check=cross_check, value=(hopeless, deadline.spent / deadline.clock.units_per_second))
 
-    def _why_hopeless(self, sweeps: Sweeps, name: str) -> str:
-        """Judged on the easiest cases: the images with the widest margins, at the smallest ε."""
-        rows, margins = self._findings.open_rows, self._findings.margins
-        rows = rows[np.argsort(-margins[rows])[:_PILOT_IMAGES]]
-        if not len(rows):
+    def _why_hopeless(self, certifier: Certifier, deadline: Deadline) -> str:
+        """Judged on the easiest problems: the images with the widest margins, at the smallest ε."""
+        audit, margins, rows = self._audit, self._audit.state.margins, self._audit.state.open_rows
+        if not len(rows := rows[np.argsort(-margins[rows])[:_PILOT_IMAGES]]):
             return ""
-        bounds = sweeps.bound(name, rows, np.zeros(len(rows), int))
-        if (bounds > -_HOPELESS * margins[rows]).any() or not sweeps.deadline.left:
+        threat = audit.threat(np.full(len(rows), audit.state.radii[0]))
+        bounds = certifier.bound(self._model, *audit.model.batch(rows), threat, deadline).cpu().numpy()
+        if (bounds > -_HOPELESS * margins[rows]).any() or not deadline.left:
             return ""
         return (
             f"Bounds are hopeless for this network: at the smallest ε, a clean margin of {margins[rows[0]]:.3g} "
             f"is bounded by {bounds[0]:.1e}. Proofs need a small network, or one trained for them."
         )
 
-    def _cross_check(self, sweeps: Sweeps, witnesses: list[Witness]) -> None:
-        """Bound some broken images. No bound may exceed the margin of the perturbation that broke the image."""
-        rows, eps, points, _ = zip(*witnesses, strict=True)
-        x, y, threat = sweeps.batch(np.array(rows), np.array(eps))
-        attacked, deadline = torch.from_numpy(np.stack(points)).to(x.device), sweeps.deadline
-        checked = [certifier for certifier in self._certifiers.values() if certifier.is_cross_checked]
-        found = [c.bound(sweeps.prover, x, y, threat, deadline.within(deadline.left / 10)) for c in checked]
-        if not found:
-            return
-        bounds = torch.stack(found).amax(0)
-        if (bounds > margin(Exact(self._model)(attacked), y)).any():
-            # The model's own float32 rounding can do that much. In float64 it cannot.
-            exact = unrounded_margin(self._model, attacked, y)
-            if (bounds > exact + 1e-9).any():
-                raise SoundnessError(
-                    f"Bounds {bounds.tolist()} exceed attacked margins {exact.tolist()}. Please report this."
-                )
+    def _cross_check(self, witnesses: list[Witness], deadline: Deadline) -> Array | None:
+        """Bound some broken images, for `merge` to compare with the margins of their adversarial examples."""
+        if not witnesses or not (checked := [c for c in self._certifiers.values() if c.is_cross_checked]):
+            return None
+        rows, eps, images, _ = map(np.array, zip(*witnesses, strict=True))
+        (x, y), threat, model = self._audit.model.batch(rows), self._audit.threat(eps), self._model
+        attacked = torch.from_numpy(images).to(x.device)
+        bounds = torch.stack([c.bound(model, x, y, threat, deadline.within(deadline.left / 10)) for c in checked])
+        margins = margin(model.reference(attacked), y).double()
+        if (bounds > margins).any():  # the model's own float32 rounding can do that much
+            margins = float64_margin(model.module, attacked, y)
+        return torch.stack([bounds.amax(0), margins]).cpu().numpy()

@@ -1,93 +1,62 @@
-"""Bounding images by one method after another, until a deadline."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+"""Bounding one block of images with one certifier after another, until a deadline."""
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from medrobust.auditing.stages.attack import Attacker
+from medrobust.auditing.context import AuditContext
+from medrobust.auditing.state import Array, Proofs, Record
 from medrobust.bounds.bounded_model import BoundedModel
 from medrobust.bounds.certifiers import Certifier, CompleteCertifier
 from medrobust.deadline import Deadline
-from medrobust.progress import Progress
-from medrobust.threats import Threat
 
 _SECONDS_OF_FIRST_SEARCH = 1.0
-_SECONDS_PER_BATCH = 0.5
-
-Stage = Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
-"""(rows, each row's place in the list of ε) -> bounds."""
 
 
-@dataclass
 class Sweeps:
-    prover: BoundedModel
-    attacker: Attacker
-    certifiers: dict[str, Certifier]
-    """Those that apply, cheapest first."""
-    threads: int
-    deadline: Deadline
-    progress: Progress
+    """What it proves and breaks goes into `record`."""
 
-    def __post_init__(self) -> None:
-        self.findings, self.like = self.attacker.findings, self.attacker.like
-        self.norm = self.attacker.settings.norm
+    def __init__(self, audit: AuditContext, model: BoundedModel, block: Array, deadline: Deadline) -> None:
+        self._audit, self._model, self._block, self._deadline = audit, model, block, deadline
+        self._proved, self._first_break = audit.state.proved.copy(), audit.state.first_break.copy()
+        self.record = Record()
 
-    def batch(self, rows: NDArray[Any], eps: NDArray[Any]) -> tuple[Tensor, Tensor, Threat]:
-        threat = Threat(torch.tensor(eps, device=self.like.device), self.norm)
-        return *self.findings.cases.batch(rows, self.like), threat
-
-    def bound(self, name: str, rows: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
-        x, y, threat = self.batch(rows, self.findings.grid[places])
-        return self.certifiers[name].bound(self.prover, x, y, threat, self.deadline).cpu().numpy()
-
-    def sweep(self, name: str, rows: NDArray[Any]) -> None:
-        affordable = _SECONDS_PER_BATCH / (self.certifiers[name].seconds(self.prover, self.threads) + 1e-9)
-        batch = int(np.clip(affordable, 1, self.certifiers[name].batch_size(self.prover)))
-        self._sweep(name, partial(self.bound, name), rows, batch)
-
-    def branch(self, name: str, certifier: CompleteCertifier, rows: NDArray[Any]) -> None:
+    def branch(self, name: str, certifier: CompleteCertifier) -> None:
         """A short search on each image, and then longer and longer ones on those that are left."""
-        limit, self._was_cut_short = _SECONDS_OF_FIRST_SEARCH, True
-        while self._was_cut_short and not self.deadline.tick():
+        self._limit, self._was_cut_short = _SECONDS_OF_FIRST_SEARCH * self._deadline.clock.units_per_second, True
+        while self._was_cut_short and not self._deadline.tick():
             self._was_cut_short = False
-            self._sweep(name, partial(self._search, name, certifier, limit), rows, 1)
-            limit *= 4
+            self.sweep(name, certifier, 1)
+            self._limit *= 4
 
-    def _sweep(self, name: str, stage: Stage, everyone: NDArray[Any], batch: int) -> None:
+    def sweep(self, name: str, certifier: Certifier, batch_size: int) -> None:
         """A proof at one ε holds at all smaller ones, so try each image's largest open ε, then bisect."""
-        findings, count = self.findings, self.findings.proved
-        everyone = everyone[count[everyone] < findings.first_break[everyone]]
-        assert findings.provers is not None
-        with self.progress.task(f"Proving: {name}", len(everyone)) as task:
-            for start in range(0, len(everyone), batch):
-                rows = everyone[start : start + batch]
-                failed = findings.first_break[rows]
-                place, left = failed - 1, np.ones(len(rows), bool)
-                while left.any():
-                    if self.deadline.tick():
+        proved, first_break = self._proved, self._first_break
+        open_rows = self._block[proved[self._block] < first_break[self._block]]
+        with self._audit.progress.task(f"Proving: {name}", len(open_rows)) as task:
+            for start in range(0, len(open_rows), batch_size):
+                rows = open_rows[start : start + batch_size]
+                failed = first_break[rows]
+                eps_indices = failed - 1
+                while (pending := proved[rows] < failed).any():
+                    if self._deadline.tick():
                         return
-                    holds = np.zeros(len(rows), bool)
-                    holds[left] = stage(rows[left], place[left]) > 0
-                    for row, largest in zip(rows[holds], place[holds], strict=True):
-                        findings.provers[row, count[row] : largest + 1], count[row] = name, largest + 1
-                    failed = np.where(left & ~holds, place, failed)
-                    failed = np.minimum(failed, findings.first_break[rows])  # a counterexample may fit a smaller ball
-                    place, left = (count[rows] + failed - 1) // 2, count[rows] < failed
+                    holds = pending.copy()
+                    holds[pending] = self._holds(name, certifier, rows[pending], eps_indices[pending])
+                    if holds.any():
+                        self.record.proofs.append(Proofs(name, rows[holds], eps_indices[holds]))
+                        proved[rows[holds]] = eps_indices[holds] + 1
+                    # A counterexample may fit a smaller ball than the one that was searched.
+                    failed = np.minimum(np.where(pending & ~holds, eps_indices, failed), first_break[rows])
+                    eps_indices = (proved[rows] + failed - 1) // 2
                 task.advance(len(rows))
 
-    def _search(
-        self, name: str, certifier: CompleteCertifier, seconds: float, rows: NDArray[Any], places: NDArray[Any]
-    ) -> NDArray[Any]:
-        deadline = self.deadline.within(seconds * self.deadline.clock.units_per_second)
-        x, y, threat = self.batch(rows, self.findings.grid[places])
-        answer = certifier.search(self.prover, x, y, threat, deadline)
+    def _holds(self, name: str, certifier: Certifier, rows: Array, eps_indices: Array) -> Array:
+        audit, (x, y) = self._audit, self._audit.model.batch(rows)
+        threat = audit.threat(audit.state.radii[eps_indices])
+        if not isinstance(certifier, CompleteCertifier):
+            return (certifier.bound(self._model, x, y, threat, self._deadline) > 0).cpu().numpy()
+        answer = certifier.search(self._model, x, y, threat, deadline := self._deadline.within(self._limit))
         self._was_cut_short |= not deadline.left
-        if answer.counterexample is not None:
-            self.attacker.judge(name, rows, x, y, answer.counterexample)
-        return np.array([answer.bound])
+        if (image := answer.counterexample) is not None:
+            found = audit.record_breaks(self.record, name, rows, x, image, audit.is_wrong(image, y), self._proved)
+            self._first_break[rows] = found.min(initial=self._first_break[rows[0]])
+        return np.array([answer.bound > 0])

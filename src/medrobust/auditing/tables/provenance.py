@@ -1,7 +1,6 @@
 """What run.json says of where its numbers came from."""
 
 import platform
-from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -17,7 +16,7 @@ from medrobust.version import __version__
 FORMAT_VERSION = 1
 
 
-def describe_run(kind: str, data: Data, settings: AuditConfig, device: torch.device, seconds: float) -> dict[str, Any]:
+def describe_run(kind: str, data: Data, config: AuditConfig, device: torch.device, seconds: float) -> dict[str, Any]:
     libraries = {name: version(name) for name in ("torch", "timm", "numpy", "pillow")}
     return {
         "format_version": FORMAT_VERSION,
@@ -27,7 +26,7 @@ def describe_run(kind: str, data: Data, settings: AuditConfig, device: torch.dev
         "versions": {"medrobust": __version__, "python": platform.python_version(), **libraries},
         "device": describe_device(device),
         "data": _describe_data(data),
-        "audit": asdict(settings) | {"standard": settings.is_standard},
+        "audit": config.describe() | {"standard": config.is_standard},
     }
 
 

@@ -1,23 +1,23 @@
 """The result tables: all that the report, and the user, get to see of an audit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from medrobust.auditing.config import AuditConfig
-from medrobust.auditing.sanity import gradient_masking as escalation
+from medrobust.auditing.sanity import gradient_masking
 from medrobust.auditing.stages import grey_levels
-from medrobust.auditing.state import AuditState, Example
+from medrobust.auditing.state import Array, AuditState, Example
 from medrobust.metrics.auc import auc
 from medrobust.metrics.classification import harms, has_collapsed, metrics
 from medrobust.metrics.confidence_intervals import Estimate
 
 SUMMARY_COLUMNS = ["model", "repeat", "test", "eps", "metric", "value", "ci_low", "ci_high"]
-_MINIMISERS = {"minimum-norm", "cw", "jsma"}
 
 
 @dataclass
@@ -55,122 +55,119 @@ class Results:
 TABLES = [column.name for column in fields(Results) if column.name not in ("run", "examples")]
 
 
-def survivals(findings: AuditState) -> dict[str, NDArray[Any]]:
+def survivals(state: AuditState) -> dict[str, Array]:
     """For each test, (images, ε): which images hold. An attack that never got going is no evidence of robustness."""
-    places, correct = np.arange(len(findings.grid)), (findings.margins > 0)[:, None]
-    proved = places < np.minimum(findings.proved, findings.first_break)[:, None]
+    eps_indices, correct = np.arange(len(state.radii)), (state.margins > 0)[:, None]
+    proved = eps_indices < state.proved[:, None]
     held = {}
-    for test, breaks in [*findings.breaks.items(), ("worst", findings.first_break)]:
-        is_believed = (findings.unsure_at == "") & ~findings.stalls.get(test, np.zeros(1, bool))[:, None]
-        held[test] = correct & (places < breaks[:, None]) & (is_believed | proved)
-    held.pop(escalation.TITLE, None)
-    return held | ({"proved": proved} if findings.provers is not None else {})
+    for test, breaks in [*state.attack_breaks.items(), ("worst", state.first_break)]:
+        is_believed = (state.distrust_by_eps == "") & ~state.attack_stalls.get(test, np.zeros(1, bool))[:, None]
+        held[test] = correct & (eps_indices < breaks[:, None]) & (is_believed | proved)
+    held.pop(gradient_masking.TITLE, None)
+    if state.reports_proofs:
+        held["proved"] = proved
+    return held if state.levels is None else held | {grey_levels.TITLE: state.levels}
 
 
-def clean_negatives(findings: AuditState) -> NDArray[Any]:
+def clean_negatives(state: AuditState) -> Array:
     """Which clean images get some class other than the positive one. A tie with the true class does not count."""
-    return np.asarray((np.abs(findings.margins) > 0) & (findings.predictions != findings.cases.positive_number))
+    return np.asarray((np.abs(state.margins) > 0) & (state.predictions != state.eval_set.positive_number))
 
 
-def tabulate(name: str, repeat: int, findings: AuditState, settings: AuditConfig, facts: dict[str, Any]) -> Results:
+def tabulate(name: str, repeat: int, state: AuditState, config: AuditConfig, facts: dict[str, Any]) -> Results:
     """One model's tables. `facts` goes into its entry in run.json."""
-    cases, model = findings.cases, {"model": name, "repeat": repeat}
-    assert cases.classes is not None
-    classes, held = np.array(cases.classes), survivals(findings)
-    identity = {**model, "image": cases.rows.image, "label": classes[cases.labels]}
-    everyone = np.ones(len(cases), bool)
-    summary = pd.DataFrame(
-        [(name, repeat, *row) for row in _figures(findings, held, everyone)], columns=SUMMARY_COLUMNS
-    )
-    images = [pd.DataFrame({**identity, "eps": eps, **_verdicts(findings, i)}) for i, eps in enumerate(findings.grid)]
-    examples = {name: [example for _, (_, example) in sorted(findings.examples.items())]}
-    run = {
-        "classes": list(cases.classes),
-        "positive": cases.positive,
-        "models": [model | facts | _entry(findings, settings, facts)],
-    }
+    eval_set, model = state.eval_set, {"model": name, "repeat": repeat}
+    assert eval_set.classes is not None
+    classes, held = np.array(eval_set.classes), survivals(state)
+    identity = {**model, "image": eval_set.rows.image, "label": classes[eval_set.labels]}
+    summary = pd.DataFrame(_figures(state, held, state.all_rows, name, repeat), columns=SUMMARY_COLUMNS)
+    images = [pd.DataFrame({**identity, "eps": eps, **_verdicts(state, i)}) for i, eps in enumerate(state.radii)]
+    examples = {name: [example for _, (_, example) in sorted(state.examples.items())]}
+    entry = model | facts | _entry(state, config, facts)
+    run = {"classes": list(eval_set.classes), "positive": eval_set.positive, "models": [entry]}
     results = Results(summary, pd.concat(images, ignore_index=True), run, examples)
 
-    if findings.smoothing:
-        results.smoothing = pd.DataFrame({"image": identity["image"], "label": identity["label"], **findings.smoothing})
+    if state.smoothing:
+        results.smoothing = pd.DataFrame({"image": identity["image"], "label": identity["label"], **state.smoothing})
         results.smoothing = results.smoothing.assign(model=name, repeat=repeat)
-    if _MINIMISERS & set(settings.attacks):
-        results.distances = pd.DataFrame({**identity, "distance": findings.distance})
+    if any(attack.kind == "minimum-norm" for attack in config.untargeted_attacks.values()):
+        results.distances = pd.DataFrame({**identity, "distance": state.distance})
     main = {test: holds for test, holds in held.items() if test in ("worst", "proved")}
     subgroups = [
-        (name, repeat, *row, column, value, count)
-        for column, values in cases.subgroups.items()
+        (*row, column, value, count)
+        for column, values in eval_set.subgroups.items()
         for value, count in values.value_counts().sort_index().items()
-        for row in _figures(findings, main, (values == value).to_numpy(), with_levels=False)
+        for row in _figures(state, main, (values == value).to_numpy(), name, repeat)
     ]
     results.subgroups = pd.DataFrame(subgroups, columns=[*SUMMARY_COLUMNS, "column", "subgroup", "images"])
-    exported = pd.DataFrame([found._asdict() for found in findings.exported.values()], index=list(findings.exported))
+    exported = pd.DataFrame([found._asdict() for found in state.exported.values()], index=list(state.exported))
     if len(exported):
         results.adversarial = pd.DataFrame(identity).join(exported.assign(answer=classes[exported.answer]), how="inner")
     return results
 
 
-def _figures(
-    findings: AuditState, held: dict[str, NDArray[Any]], rows: NDArray[Any], *, with_levels: bool = True
-) -> Iterator[tuple[Any, ...]]:
-    """(test, ε, metric, value, low, high), over some of the images."""
-    cases = findings.cases
-    labels, units, correct = cases.labels[rows], cases.rows.unit.to_numpy()[rows], findings.margins[rows] > 0
-    diseased, classes = labels == cases.positive_number, cases.classes or ()
-
-    def estimates() -> Iterator[tuple[str, float, dict[str, Estimate]]]:
-        yield "clean", 0.0, metrics(correct, labels, units, classes, cases.positive, clean_negatives(findings)[rows])
-        if findings.odds is not None:
-            yield "clean", 0.0, {"auc": auc(findings.odds[rows], diseased, units)}
-        for test, holds in held.items():
-            for place, eps in enumerate(findings.grid):
-                yield test, eps, metrics(holds[rows, place], labels, units, classes, cases.positive)
-                if test == "worst" and cases.positive is not None:
-                    yield test, eps, harms(correct, holds[rows, place], diseased, units, len(classes))
-                if test == "worst" and findings.attacked_odds is not None:
-                    odds = np.where(findings.unsure_at[:, place] == "", findings.attacked_odds[:, place], np.nan)
-                    yield test, eps, {"auc": auc(odds[rows], diseased, units)}
-        for place, eps in enumerate(findings.grid) if with_levels and findings.levels is not None else ():
-            assert findings.levels is not None
-            found = metrics(findings.levels[rows, place] == 1, labels, units, classes, cases.positive)
-            applies = not np.isnan(findings.levels[0, place])
-            yield grey_levels.TITLE, eps, found if applies else dict.fromkeys(found, Estimate(np.nan, np.nan, np.nan))
-
-    return ((test, float(eps), metric, *value) for test, eps, found in estimates() for metric, value in found.items())
+def _figures(state: AuditState, held: dict[str, Array], rows: Array, name: str, repeat: int) -> list[tuple[Any, ...]]:
+    """Rows of results.csv, over some of the images."""
+    eval_set, classes, correct = state.eval_set, state.eval_set.classes or (), state.margins[rows] > 0
+    labels, cluster_ids = eval_set.labels[rows], eval_set.cluster_ids[rows]
+    diseased = labels == eval_set.positive_number
+    shares = partial(metrics, labels=labels, cluster_ids=cluster_ids, classes=classes, positive=eval_set.positive)
+    found = {("clean", 0.0): shares(correct, negative=clean_negatives(state)[rows])}
+    if state.odds is not None:
+        found["clean", 0.0]["auc"] = auc(state.odds[rows], diseased, cluster_ids)
+    for (test, holds), (eps_index, eps) in product(held.items(), enumerate(state.radii.tolist())):
+        figures = found[test, eps] = shares(holds[rows, eps_index] == 1)
+        if np.isnan(holds[0, eps_index]):  # the test does not apply
+            figures |= dict.fromkeys(figures, Estimate(np.nan, np.nan, np.nan))
+        if test == "worst" and eval_set.positive is not None:
+            figures |= harms(correct, holds[rows, eps_index], diseased, cluster_ids, len(classes))
+        if test == "worst" and state.attacked_odds is not None:
+            figures["auc"] = auc(_worst_odds(state, eps_index)[rows], diseased, cluster_ids)
+    return [(name, repeat, *key, metric, *value) for key in found for metric, value in found[key].items()]
 
 
-def _verdicts(findings: AuditState, place: int) -> dict[str, NDArray[Any]]:
-    settled = [~(findings.margins > 0), findings.first_break <= place, findings.proved > place]
-    prover = "" if findings.provers is None else findings.provers[:, place]
+def _worst_odds(state: AuditState, eps_index: int) -> Array:
+    """NaN where the attack is not believed. With two classes, a broken image has at least reached the threshold."""
+    assert state.attacked_odds is not None
+    odds, eval_set = state.attacked_odds[:, eps_index], state.eval_set
+    if len(eval_set.classes or ()) == 2:
+        is_right = np.where(eval_set.labels == eval_set.positive_number, odds > 0, odds < 0)
+        odds = np.where(is_right & (state.first_break <= eps_index), 0, odds)
+    return np.where(state.distrust_by_eps[:, eps_index] == "", odds, np.nan)
+
+
+def _verdicts(state: AuditState, eps_index: int) -> dict[str, Array]:
+    settled = [~(state.margins > 0), state.first_break <= eps_index, state.proved > eps_index]
+    by = ["", state.broken_by, state.proved_by[:, eps_index]]
     return {
         "verdict": np.select(settled, ["wrong", "broken", "proved"], "open"),
-        "by": np.select(settled, ["", findings.breaker.astype(str), prover], findings.unsure_at[:, place].astype(str)),
+        "by": np.select(settled, by, state.distrust_by_eps[:, eps_index]).astype(str),
     }
 
 
-def _entry(findings: AuditState, settings: AuditConfig, facts: dict[str, Any]) -> dict[str, Any]:
-    cases, doubts = findings.cases, list(findings.doubts)
-    collapsed = bool(facts.get("collapsed")) or has_collapsed(findings.predictions, cases.labels)
-    stalled = int((findings.unsure[findings.open_rows] == "no gradient").sum())
+def _entry(state: AuditState, config: AuditConfig, facts: dict[str, Any]) -> dict[str, Any]:
+    eval_set, labels, doubts = state.eval_set, state.eval_set.labels, list(state.doubts)
+    collapsed = bool(facts.get("collapsed")) or has_collapsed(state.predictions, labels)
+    stalled = int((state.distrust[state.open_rows] == "no gradient").sum())
     if stalled and not collapsed:
         doubts.append(f"The attacks had no usable gradient on {stalled} images.")
-    if (lost := int((findings.unsure[findings.open_rows] != "").sum())) and doubts:
+    if (lost := int((state.distrust[state.open_rows] != "").sum())) and doubts:
         doubts[-1] += f" So {lost} unbroken images are not counted as surviving."
     return {
         "collapsed": collapsed,
-        "test_images": len(cases),
-        "test_units": cases.rows.unit.nunique(),
-        "class_images": {name: int((cases.labels == number).sum()) for number, name in enumerate(cases.classes or ())},
-        "positive": cases.positive,
-        "test_digest": cases.digest,
-        "left_out_as_trained_on": cases.left_out,
-        "left_out_as_marked": cases.marked_as_trained,
+        "test_images": len(eval_set),
+        "test_units": eval_set.rows.unit.nunique(),
+        "class_images": {name: int((labels == number).sum()) for number, name in enumerate(eval_set.classes or ())},
+        "positive": eval_set.positive,
+        "test_digest": eval_set.digest,
+        "left_out_as_trained_on": eval_set.left_out,
+        "left_out_as_marked": eval_set.marked_as_trained,
         "stalled": stalled,
         "doubts": doubts,
-        "notes": findings.notes,
-        "proof_budget": settings.budget_for(len(cases)).seconds,
-        "proof_notes": findings.proof_notes,
-        "audit_seconds": findings.seconds,
+        "notes": state.notes,
+        "proof_budget": config.budget_for(len(eval_set)).seconds,
+        "proof_notes": state.proof_notes,
+        "audit_seconds": state.seconds,
     }
 
 
