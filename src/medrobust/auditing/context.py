@@ -41,7 +41,7 @@ class AuditContext:
     executor: BlockExecutor
     progress: Progress
     views: ModelViews = field(init=False)
-    """Set while the attacks run, like `task`, their progress bar."""
+    """This and `task`, the attacks' progress bar, are set only while the attacks run."""
     task: Task = field(init=False)
     _runs: Counter[str] = field(default_factory=Counter)
 
@@ -98,7 +98,7 @@ class AuditContext:
             if image.dim() == 3 and len(image) in (1, 3) and wants_example(kept, row, eps):
                 answer = self.wrong_answer(image, label)
                 record.examples[label] = row, Example(_array(x[number]), _array(image), eps, by, label, answer)
-        return eps_indices
+        return np.asarray(eps_indices)
 
     def is_wrong(self, images: Tensor, y: Tensor) -> Tensor:
         """On the user's own model. NaN is wrong."""
@@ -112,7 +112,7 @@ class AuditContext:
 
 def sample(rows: Array, count: int) -> Array:
     """By PyTorch's generator, which the audit seeds."""
-    return rows[torch.randperm(len(rows)).numpy()[:count]]
+    return rows[torch.randperm(len(rows))[:count].tolist()]
 
 
 def float64_margin(model: nn.Module, images: Tensor, y: Tensor) -> Tensor:

@@ -2,9 +2,8 @@
 
 import shutil
 from contextlib import suppress
-from copy import copy
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +24,9 @@ class JournalEntry(NamedTuple):
     record: Record
     rows: Array
     seconds: float
+
+
+_TYPES = {kind.__name__: kind for kind in (JournalEntry, Record, *RECORD_PARTS)}
 
 
 class Journal:
@@ -50,30 +52,29 @@ class Journal:
     def write(self, first_number: int, entries: list[JournalEntry]) -> None:
         if self._folder:
             for number, entry in enumerate(entries, first_number):
-                write_state(self._folder / f"{number:08}.pt", entry)
+                write_state(self._folder / f"{number:08}.pt", _packed(entry))
 
     @parallel.rank_zero_only
     def close(self, state: AuditState) -> None:
         """Replace the entries by the state that they led to."""
         if self._folder:
-            vars(saved := copy(state)).update(eval_set=None, witnesses=[])
-            write_state(path := self._folder / "outcome.pt", saved)
+            write_state(path := self._folder / "outcome.pt", _packed(vars(state) | {"eval_set": None, "witnesses": []}))
             path.replace(self._folder.with_suffix(".pt"))
             shutil.rmtree(self._folder)
 
     @parallel.rank_zero_only
-    def final_state(self) -> AuditState | None:
-        """What `close` was given, less its `eval_set`, if the audit has been finished before."""
+    def final_state(self) -> Any:
+        """The attributes of the state that `close` was given, if the audit has been finished before."""
         if not self._folder or not (path := self._folder.with_suffix(".pt")).exists():
             return None
         shutil.rmtree(self._folder, ignore_errors=True)  # if the audit was killed at its very end
-        return cast(AuditState, _load(path))
+        return _unpacked(read_state(path))
 
     @parallel.rank_zero_only
     def _read(self, number: int, rows: Array) -> JournalEntry | None:
         assert self._folder
         with suppress(FileNotFoundError, InputError):
-            entry: JournalEntry = _load(self._folder / f"{number:08}.pt")
+            entry: JournalEntry = _unpacked(read_state(self._folder / f"{number:08}.pt"))
             if np.array_equal(entry.rows, rows):  # another kind of device has other blocks
                 return entry
         for later in self._folder.glob("*"):  # they may rest on the one that is missing
@@ -88,9 +89,27 @@ def _fingerprints(models: list[AuditedModel]) -> str | None:
     return "".join(known) if len(known) == len(models) else None
 
 
-def _load(path: Path) -> Any:
-    """Only records and NumPy's arrays are let through, so a file cannot run code."""
-    array, scalar = np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]
-    numpy = [array, scalar, bytes, np.ndarray, np.dtype, *(type(np.dtype(code)) for code in np.typecodes["All"])]
-    with torch.serialization.safe_globals([JournalEntry, Record, AuditState, *RECORD_PARTS, *numpy]):
-        return read_state(path)
+def _packed(value: Any) -> Any:
+    """As tensors, numbers and text. A safe `torch.load` refuses NumPy's arrays, which can hold any object."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "OU":
+            return {"text": value.ravel().tolist(), "dtype": value.dtype.str, "shape": list(value.shape)}
+        return torch.from_numpy(value.copy())
+    if (name := type(value).__name__) in _TYPES:
+        return {"type": name, **_packed(vars(value) if isinstance(value, Record) else value._asdict())}
+    if isinstance(value, dict):
+        return {"items": _packed(list(value.items()))}
+    if isinstance(value, list | tuple):
+        return [_packed(item) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _unpacked(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_unpacked(item) for item in value]
+    if not isinstance(value, dict):
+        return value.numpy() if isinstance(value, torch.Tensor) else value
+    if "text" in value:
+        return np.array(value["text"], value["dtype"]).reshape(value["shape"])
+    items = dict(_unpacked(value["items"]))
+    return _TYPES[value["type"]](**items) if "type" in value else items

@@ -24,7 +24,7 @@ from medrobust.auditing.stages.auc_attack import attack_auc
 from medrobust.auditing.stages.certify import Cascade
 from medrobust.auditing.stages.grey_levels import attack_grey_levels
 from medrobust.auditing.stages.smoothing import certify_smoothed
-from medrobust.auditing.state import AuditState, Records, merge
+from medrobust.auditing.state import AuditState, Record, Records, merge
 from medrobust.devices import keep_freed_memory, seeded
 from medrobust.engine import Exact, InferenceOptimiser
 from medrobust.models.margin import log_odds, margin
@@ -73,9 +73,11 @@ def audit_model(
         preserved(model.adapter.model),
     ):
         journal = Journal(out, [model, surrogate] if surrogate else [model], config)
-        if state := journal.final_state():
+        if saved := journal.final_state():
             progress.say(f"{name}: already audited")
-            state.eval_set = model.eval_set
+            state = AuditState(model.eval_set, saved["radii"], saved["predictions"], saved["margins"], saved["odds"])
+            vars(state).update(saved, eval_set=model.eval_set)
+            merge(state, Record())  # checks it
             return state
         executor = BlockExecutor(journal, config.seed, device, config.batch_size or model.batch_size)
         state = _clean_state(model, config, executor)
@@ -90,7 +92,8 @@ def audit_model(
 def _clean_state(model: AuditedModel, config: AuditConfig, executor: BlockExecutor) -> AuditState:
     eval_set, positive = model.eval_set, model.eval_set.positive_number
     blocks = executor.blocks(np.arange(len(eval_set)))
-    scores = torch.cat(executor.values(lambda rows: model.scores(eval_set.subset(rows), executor.batch_size), blocks))
+    parts = executor.values(lambda rows: model.scores(eval_set.subset(rows), executor.batch_size).numpy(), blocks)
+    scores = torch.from_numpy(np.concatenate(parts))
     odds = None if positive is None else log_odds(scores, torch.full((len(scores),), positive)).double().numpy()
     margins = margin(scores, torch.tensor(eval_set.labels)).double().numpy()
     return AuditState(eval_set, np.array(config.eps), scores.argmax(1).numpy(), margins, odds)

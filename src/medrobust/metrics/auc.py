@@ -9,7 +9,10 @@ from medrobust.metrics.confidence_intervals import Estimate, critical_value, wil
 
 
 def auc(scores: NDArray[Any], diseased: NDArray[Any], cluster_ids: NDArray[Any]) -> Estimate:
-    """DeLong's variance, summed within patients as Obuchowski does. A score that is NaN counts against the model."""
+    """With the variance of DeLong et al. (1988), summed within clusters as in Obuchowski (1997).
+
+    A score that is NaN counts against the model.
+    """
     scores = np.where(np.isnan(scores), np.where(diseased, -np.inf, np.inf), scores)
     ill, well = scores[diseased], scores[~diseased]
     if not len(ill) or not len(well):

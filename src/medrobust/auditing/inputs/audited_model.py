@@ -108,14 +108,6 @@ class AuditedModel:
         return self.example_batch.device
 
     @property
-    def is_ours(self) -> bool:
-        return isinstance(self.adapter.model, Classifier)
-
-    @property
-    def states_preprocessing(self) -> bool:
-        return any(isinstance(module, Classifier | Preprocessed) for module in self.adapter.model.modules())
-
-    @property
     def batch_size(self) -> int:
         return int(np.clip(_BATCH_PIXELS[self.device.type] // self.example_batch[0, 0].numel(), 1, 256))
 

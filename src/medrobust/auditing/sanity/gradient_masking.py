@@ -72,7 +72,8 @@ def check_gradient_masking(audit: AuditContext, *, is_masked: bool) -> Records:
     white_box = [t for t in state.attack_stalls if t == TITLE or (t in attacks and attacks[t].needs_gradient)]
     # An image has no gradient if all of the strongest attacks that were run say so.
     strongest = converging or white_box or [title for title, attack in attacks.items() if attack.needs_surrogate]
-    stalled = np.flatnonzero(np.all([state.attack_stalls[title] for title in strongest] or [[False]], 0))
+    stalls = [state.attack_stalls[title] for title in strongest]
+    stalled = np.flatnonzero(np.all(stalls, 0)) if stalls else np.arange(0)
     unconverged_from, symptom = state.unconverged_from.copy(), ""
     if white_box and config.ball:
         symptom = _black_box_won(audit)

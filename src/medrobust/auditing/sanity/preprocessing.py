@@ -15,6 +15,7 @@ from medrobust.auditing.state import AuditState, Distrust, Record, Records
 from medrobust.engine import Exact
 from medrobust.metrics.auc import auc
 from medrobust.metrics.classification import balanced_accuracy, has_collapsed
+from medrobust.models.classifier import Classifier
 from medrobust.models.grey import three_channels
 from medrobust.models.margin import class_scores
 from medrobust.models.operators import operator_name
@@ -28,10 +29,10 @@ _LAYERS = {"conv2d", "linear", "matmul"}
 
 
 def check_preprocessing(audit: AuditContext) -> Records:
-    if audit.model.is_ours:
+    if isinstance(model := audit.model.adapter.model, Classifier):
         return
     doubt, is_sure = "", False
-    if not audit.model.states_preprocessing:
+    if not any(isinstance(module, Classifier | Preprocessed) for module in model.modules()):
         doubt, is_sure = audit.executor.once(lambda: _better_normalisation(audit))
     if is_sure:  # these would be the figures of another model
         yield Record(distrust=Distrust("inconclusive", audit.state.all_rows))

@@ -138,7 +138,7 @@ def _worst_odds(state: AuditState, eps_index: int) -> Array:
 
 def _verdicts(state: AuditState, eps_index: int) -> dict[str, Array]:
     settled = [~(state.margins > 0), state.first_break <= eps_index, state.proved > eps_index]
-    by = ["", state.broken_by, state.proved_by[:, eps_index]]
+    by: list[Any] = ["", state.broken_by, state.proved_by[:, eps_index]]
     return {
         "verdict": np.select(settled, ["wrong", "broken", "proved"], "open"),
         "by": np.select(settled, by, state.distrust_by_eps[:, eps_index]).astype(str),
