@@ -82,7 +82,7 @@ class AuditContext:
         state, threat = self.state, self.config.threat
         rows, x, points = rows[broken.cpu().numpy()], x[broken], points[broken]
         if not len(rows):
-            return rows
+            return np.arange(0)
         distances, attacked = threat.distance(points.double(), x.double()).cpu().numpy(), threat.apply(points, x)
         eps_indices, is_rounding = np.searchsorted(state.radii, distances), False
         if len(clashes := np.flatnonzero(eps_indices < (state.proved if proved is None else proved)[rows])):
