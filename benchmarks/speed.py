@@ -47,7 +47,16 @@ def training_step(method, fast):
     x, y = torch.rand(BATCH, 3, SIZE, SIZE, device=DEVICE), torch.arange(BATCH, device=DEVICE) % 2
     if not fast:
         return plain.training_step(method, new_model(), x, y, 0.001)
-    recipe = Recipe("thesis", "thesis-resnet18", False, EPOCHS, BATCH, STEPS_PER_EPOCH, 0.01, "none")
+    recipe = Recipe(
+        preset="thesis",
+        arch="thesis-resnet18",
+        pretrained=False,
+        epochs=EPOCHS,
+        batch_size=BATCH,
+        steps_per_epoch=STEPS_PER_EPOCH,
+        learning_rate=0.01,
+        augment="none",
+    )
     trainer = Trainer(new_model(), mr.objectives.OBJECTIVES[method](mr.Threat(0.001)), recipe, DEVICE, fast=True)
     return partial(trainer.step, recipe.steps - 1, x, y)
 

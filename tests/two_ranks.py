@@ -29,7 +29,23 @@ def gradient(method, data):
         net, objective = nn.Sequential(*hidden, nn.Linear(8, 2)), kind(mr.Threat(0.05, kind.norm or "linf"))
         objective.bind(net, data.images(slice(2)))
         net[0].weight.data *= 1.5  # a student that equals its teacher has no gradient
-        trainer = Trainer(net, objective, Recipe("default", "", False, 1, BATCH, 1, 0, "shifts", 1e9), CPU, fast=True)
+        trainer = Trainer(
+            net,
+            objective,
+            Recipe(
+                preset="default",
+                arch="",
+                pretrained=False,
+                epochs=1,
+                batch_size=BATCH,
+                steps_per_epoch=1,
+                learning_rate=0,
+                augment="shifts",
+                gradient_clip=1e9,
+            ),
+            CPU,
+            fast=True,
+        )
         learned = [*net.parameters(), *objective.parameters()]
         trainer._optimiser.register_step_pre_hook(
             lambda *_: seen.extend(p.grad.flatten().clone() for p in learned if p.grad is not None)

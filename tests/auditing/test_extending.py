@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tests.attacks.test_other_threats import Brightness
 
 import medrobust as mr
 from medrobust.attacks import ATTACKS
@@ -19,6 +18,7 @@ from medrobust.bounds.certifiers import CERTIFIERS
 from medrobust.cli import main
 from medrobust.models.margin import margin
 from medrobust.progress import Progress
+from tests.attacks.test_other_threats import Brightness
 from tests.helpers import batch, linear
 
 SOURCE = Path(mr.__file__).parent

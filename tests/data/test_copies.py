@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 import medrobust as mr
-from medrobust.models.storage.record import Record
+from medrobust.models.storage.record import TrainingRecord
 
 CHANGES = [None, *Image.Transpose]
 
@@ -37,7 +37,7 @@ def test_a_picture_saved_again_resized_and_turned_leaves_the_training_side(folde
 
 def test_an_audit_of_another_data_set_knows_them_too(folder, tmp_path):
     model = mr.Classifier("small-cnn", ["normal", "ill"], size=32, channels=1, positive="ill")
-    model.record = Record.of(mr.load_dataset(folder / "train", size=32))
+    model.record = TrainingRecord.of(mr.load_dataset(folder / "train", size=32))
     model.save(tmp_path / "model.safetensors")
     model, test = mr.load_model(tmp_path / "model.safetensors"), mr.load_dataset(folder / "test", size=32)
     mirrored = mr.load_dataset(folder / "train", size=32).images()[:5].flip(3)

@@ -9,7 +9,7 @@ import torch
 import medrobust as mr
 from medrobust.auditing.inputs.selection import Selection, select_cases
 from medrobust.data.identifiers import normalised
-from medrobust.models.storage.record import Record, record_path
+from medrobust.models.storage.record import TrainingRecord, record_path
 from medrobust.progress import Progress
 from tests.helpers import linear, noise, write_image
 
@@ -39,7 +39,7 @@ def load(tmp_path_factory):
 
 
 def together(rows):
-    return sorted(sorted(map(int, images)) for _, images in rows.groupby("unit").image)
+    return sorted(sorted(map(int, images)) for _, images in rows.groupby("cluster_id").image)
 
 
 def scored(model, data, **selection):
@@ -80,7 +80,10 @@ def test_a_study_arm_is_not_taken_for_a_patient(load):
     with pytest.raises(mr.InputError, match=r"'patient'.*'group'.*join 5 patients.*--group-column"):
         load(*table)
     assert together(load(*table, group_column="patient").rows) == FOURS
-    assert [load(*table, group_column=names).rows.unit.nunique() for names in ("patient,group", "none")] == [2, COUNT]
+    assert [load(*table, group_column=names).rows.cluster_id.nunique() for names in ("patient,group", "none")] == [
+        2,
+        COUNT,
+    ]
 
 
 @pytest.mark.parametrize(("one", "other"), SPELLINGS)
@@ -95,7 +98,7 @@ def test_two_spellings_are_one_patient_in_every_source(load, tmp_path, one, othe
         assert mr.load_dataset(tmp_path / name, size=8).split("train").rows.group.tolist() == ["x"]
     tensors, groups = (torch.rand(3, 1, 12, 12), torch.zeros(3)), [one, other, "x"]
     assert together(select_cases(linear(), tensors, Selection(groups=groups), Progress(False)).rows) == [[0, 1], [2]]
-    model = having_learned(Record(frozenset(), frozenset({other})))
+    model = having_learned(TrainingRecord(frozenset(), frozenset({other})))
     assert scored(model, tensors, groups=groups) == [2]
     assert scored(model, data) == list(range(2, COUNT))
 
@@ -110,7 +113,7 @@ def test_a_record_knows_a_lesion_in_a_table_with_other_columns(load, prefix):
     both = load("patient,lesion_id", lambda n: (100 + n // 4, f"{prefix}{n // 2}"))
     lesions = load("lesion", lambda n: (f"{prefix}{n // 2}",))
     for before, now, left in ((both, lesions, 2), (lesions, both, 4)):
-        record = replace(Record.of(before.subset(np.arange(1))), digests=frozenset(), thumbnails=b"")
+        record = replace(TrainingRecord.of(before.subset(np.arange(1))), digests=frozenset(), thumbnails=b"")
         assert scored(having_learned(record), now) == list(range(left, COUNT))
 
 
@@ -126,7 +129,7 @@ def test_patients_marked_as_trained_on_are_no_test(load, column, options):
     data, honest = load(f"patient,{column}", leaky, **options), list(range(24, COUNT))
     assert (
         scored(linear(), data)
-        == scored(having_learned(Record(frozenset(), frozenset(), is_complete=False)), data)
+        == scored(having_learned(TrainingRecord(frozenset(), frozenset(), is_complete=False)), data)
         == honest
     )
     assert scored(linear(), load(f"patient,{column}", leaky, unseen=True, **options)) == [19, 23, *honest]
@@ -134,7 +137,7 @@ def test_patients_marked_as_trained_on_are_no_test(load, column, options):
 
 def test_a_complete_record_knows_better_than_the_data(load):
     data = load("patient,split", leaky)
-    assert scored(having_learned(Record.of(data.split("train"))), data) == [19, 23, *range(24, COUNT)]
+    assert scored(having_learned(TrainingRecord.of(data.split("train"))), data) == [19, 23, *range(24, COUNT)]
     with pytest.raises(mr.InputError, match=r"training side.*--unseen"):
         scored(linear(), data.split("train"))
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import medrobust as mr
 from medrobust.data.batches import AUGMENTATIONS, balanced_order
-from medrobust.data.leaks import units
+from medrobust.data.leaks import cluster_ids
 from medrobust.data.splits import make_splits
 
 
@@ -19,7 +19,7 @@ def test_splits_are_stratified_and_keep_patients_and_pictures_together(phantoms,
     sick = (patient < prevalence * patients) ^ (random.random(count) < 0.05)
     rows = phantoms.rows.assign(group=patient.astype(str), label=np.where(sick, "nodule", "normal"), split="")
     rows.loc[:4, "picture"] = rows.picture[5:10].to_numpy()
-    splits = make_splits(replace(phantoms, rows=rows.assign(unit=units(rows))), seed)
+    splits = make_splits(replace(phantoms, rows=rows.assign(cluster_id=cluster_ids(rows))), seed)
     assert sum(map(len, splits)) == count
     for column in ("group", "picture"):
         assert sum(part.rows[column].nunique() for part in splits) == rows[column].nunique()

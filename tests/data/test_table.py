@@ -53,7 +53,7 @@ def test_columns_can_be_named_and_a_folder_stands_for_its_table(load, tmp_path):
 
 
 def test_blank_groups_are_not_one_patient(load):
-    assert load(CLEAN.replace(",7\n", ",\n")).rows.unit.nunique() == 3
+    assert load(CLEAN.replace(",7\n", ",\n")).rows.cluster_id.nunique() == 3
 
 
 @pytest.mark.parametrize(

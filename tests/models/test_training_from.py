@@ -31,6 +31,17 @@ def test_hardening_refuses_them_too(trained, phantoms):
         mr.harden(trained, phantoms, "pgd", THREAT, classes=trained.classes[::-1])
 
 
+def test_a_positive_class_that_contradicts_the_start_is_refused(trained, phantoms, phantoms_path):
+    def train(start, data):
+        return mr.train(data, "nominal", start=start, epochs=1)
+
+    with pytest.raises(mr.InputError, match=r"positive class 'nodule', not 'normal'.*--positive"):
+        train(trained, mr.load_dataset(phantoms_path, positive="normal"))
+    assert train(trained, mr.load_dataset(phantoms_path, positive=1)).positive == "nodule"
+    (other := copy.deepcopy(trained)).positive = "normal"
+    assert train(other, phantoms).positive == "normal"  # a class that was only evident gives way
+
+
 @pytest.mark.parametrize("option", ["--normalise none", "--budget 0", "--quick", "--no-transform-input", "--weights a"])
 def test_the_command_refuses_options_that_need_a_model_to_start_from(phantoms_path, tmp_path, capsys, option):
     with pytest.raises(SystemExit, match="2"):

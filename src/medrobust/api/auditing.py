@@ -17,6 +17,7 @@ from medrobust.devices import choose_device
 from medrobust.progress import Progress
 from medrobust.runs.call import describe_call
 from medrobust.runs.folder import lock_run_dir
+from medrobust.threats import Threat
 
 
 def audit(
@@ -113,7 +114,7 @@ def audit(
     requirements = [Requirement.read(text) for text in each(require)]
     config = AuditConfig(
         eps=[*eps, *(requirement.eps for requirement in requirements)],
-        norm=norm,
+        threat=Threat(norm=norm),
         attacks=chosen_attacks(None if attacks is None else names(attacks), quick=quick),
         steps=steps,
         export=export,

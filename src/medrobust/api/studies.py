@@ -129,7 +129,7 @@ def study(
         raise InputError("A study has no surrogate to transfer from. Use audit, with --surrogate.")
     config = AuditConfig(
         eps=audit_eps,
-        norm=threat.norm,
+        threat=threat,
         attacks=chosen,
         steps=steps,
         random_start=not thesis,

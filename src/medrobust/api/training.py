@@ -168,9 +168,7 @@ def harden(
     assert isinstance(job.start, Classifier)
     threat, test = job.threat if job.threat.eps else threat, job.splits.for_audit
     eps, attacks = [float(threat.eps) / 2, float(threat.eps)], chosen_attacks(None, quick=quick)
-    config = AuditConfig(
-        eps, norm=threat.norm, attacks=attacks, seed=seed, fast=fast, budget=budget, iterations=iterations
-    )
+    config = AuditConfig(eps, threat, attacks=attacks, seed=seed, fast=fast, budget=budget, iterations=iterations)
     select_cases(job.start, test, Selection(), reporter)  # fail now if it has seen them all
     with lock_run_dir(folder, call, replace=replace):
         models = {"before": job.start, "after": job.run(folder, where, reporter, method, call).model}

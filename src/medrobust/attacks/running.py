@@ -84,4 +84,4 @@ def prepared(
         optimiser = _optimisers.setdefault(model, InferenceOptimiser()) if fast else InferenceOptimiser(fast=False)
         criterion = (untargeted if target is None else targeted)(classes.to(x.device, copy=True))
         with optimiser.freeze(scored.logits, x, passes) as frozen:
-            yield ModelViews(Exact(scored.judge), frozen, Exact(scored.logits)), x, criterion
+            yield ModelViews(Exact(scored.reference), frozen, Exact(scored.logits)), x, criterion

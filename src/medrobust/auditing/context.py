@@ -87,7 +87,7 @@ class AuditContext:
         eps_indices, is_rounding = np.searchsorted(state.radii, distances), False
         if len(clashes := np.flatnonzero(eps_indices < (state.proved if proved is None else proved)[rows])):
             y = torch.tensor(state.eval_set.labels[rows[clashes]], device=x.device)
-            is_rounding = bool((float64_margin(self.model.adapter.judge, attacked[clashes.tolist()], y) > 0).all())
+            is_rounding = bool((float64_margin(self.model.adapter.reference, attacked[clashes.tolist()], y) > 0).all())
         record.breaks.append(Breaks(by, rows, distances, is_rounding))
         for number in np.flatnonzero(eps_indices < len(state.radii)):
             row, eps, image = int(rows[number]), float(state.radii[eps_indices[number]]), attacked[number]

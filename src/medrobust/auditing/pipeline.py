@@ -108,6 +108,6 @@ def _attacking(audit: AuditContext, determinism: DeterminismCheck, name: str) ->
     optimiser = InferenceOptimiser(fast=config.fast and not determinism.fault, planned_passes=planned)
     view, first_batch = determinism.view, audit.model.batch(slice(batch_size))[0]
     with nullcontext(view) if view else optimiser.freeze(adapter.logits, first_batch) as fast:
-        audit.views = ModelViews(Exact(adapter.judge), fast, view or Exact(adapter.logits))
+        audit.views = ModelViews(Exact(adapter.reference), fast, view or Exact(adapter.logits))
         with audit.progress.task(f"Attacking {name}", passes) as audit.task:
             yield

@@ -74,7 +74,7 @@ def smooth(
         raise InputError(f"The confidence must be at least 0.5 and below 1, not {confidence}.")
     if not len(x):
         return Smoothed(torch.empty(0, dtype=torch.long), torch.empty(0, dtype=torch.float64), confidence)
-    exact = Exact(read_decisions(model, x, outputs).judge)
+    exact = Exact(read_decisions(model, x, outputs).reference)
 
     def votes(image: Tensor, count: int) -> Tensor:
         batch, tallies = scaled_batch_size(_BATCH_PIXELS[x.device.type] // image.numel()), []

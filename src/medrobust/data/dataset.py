@@ -30,7 +30,7 @@ class Dataset:
     Args:
         name: The name of its file or folder.
         rows: A row for each image: `image`, `label`, `group` and `split` as the source gave them; the digests
-            `original` and `picture`; `copy`, shared by copies of one picture; `unit`, shared by rows that must
+            `original` and `picture`; `copy`, shared by copies of one picture; `cluster_id`, shared by rows that must
             stay on one side of a split; `marked_as_trained`, if the data puts the image, its patient or a copy in an
             earlier split; and `slot`, its index in `store`.
         classes: The class names, in the order of their numbers.

@@ -35,7 +35,7 @@ def linked(links: Iterable["pd.Series[Any]"], count: int) -> NDArray[Any]:
     return components(count, first, second)
 
 
-def units(rows: pd.DataFrame) -> NDArray[Any]:
+def cluster_ids(rows: pd.DataFrame) -> NDArray[Any]:
     """Each row's cluster: a number shared by rows that are linked through a group, a patient or a picture."""
     rows = rows.reset_index(drop=True)
     pictures = [rows[name] for name in ("picture", "copy") if name in rows]
@@ -51,7 +51,7 @@ def marked_as_trained(rows: pd.DataFrame, declared: pd.DataFrame) -> "pd.Series[
     for sides, earlier in ((["val"], ["train"]), (["", "test"], ["train", "val"])):
         known = set(keys(declared.group[declared.split.isin(earlier)])) - {""}
         is_earlier = rows.split.isin(earlier) | groups.isin(known)
-        marked |= rows.split.isin(sides) & rows.unit.isin(rows.unit[is_earlier])
+        marked |= rows.split.isin(sides) & rows.cluster_id.isin(rows.cluster_id[is_earlier])
     return marked
 
 
@@ -64,7 +64,7 @@ def remove_leaks(rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
         warnings.append(f"Left out {_counted(rows[conflicting])}: the same picture has two labels.")
         rows = rows[~conflicting]
     rank = rows.split.map(_RANK)
-    leaking = rank < rank.groupby(rows.unit).transform("max")
+    leaking = rank < rank.groupby(rows.cluster_id).transform("max")
     if leaking.any():
         warnings.append(
             f"Left out {_counted(rows[leaking])} from the training side: the same group or picture is held out. "

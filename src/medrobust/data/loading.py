@@ -12,7 +12,7 @@ from medrobust.data.classes import find_positive, ordered
 from medrobust.data.dataset import Dataset
 from medrobust.data.identifiers import keys
 from medrobust.data.images.preparing import Preparation
-from medrobust.data.leaks import marked_as_trained, remove_leaks, units
+from medrobust.data.leaks import cluster_ids, marked_as_trained, remove_leaks
 from medrobust.data.options import SourceOptions, Window
 from medrobust.data.sources import medmnist
 from medrobust.data.sources.base import Source
@@ -63,7 +63,7 @@ def load(
         raise InputError(listing(f"{path} has {len(problems)} problem{plural}.{advice}", problems))
 
     rows = _with_patients(_with_digests(rows, store), store)
-    rows["unit"] = units(rows)
+    rows["cluster_id"] = cluster_ids(rows)
     declared = source.rows if source.declared is None else source.declared
     rows["marked_as_trained"] = marked_as_trained(rows, declared) & source.has_real_splits
     rows, warnings = remove_leaks(rows)

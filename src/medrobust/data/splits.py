@@ -34,7 +34,7 @@ def make_splits(data: Dataset, seed: int, *, resplit: bool = False) -> Splits:
     for side, share in (("test", TEST_SHARE), ("val", VALIDATION_SHARE)):
         if side not in sides:
             rest = np.flatnonzero(sides == "train")
-            sides[rest[draw_units(data.rows.iloc[rest], share, random)]] = side
+            sides[rest[draw_clusters(data.rows.iloc[rest], share, random)]] = side
     splits = Splits(*(data.subset(sides == side) for side in Splits._fields))
     if absent := [name for name in data.classes if name not in set(splits.train.rows.label)]:
         raise InputError(f"{data.name} has no training images of class {', '.join(map(repr, absent))}.")
@@ -43,22 +43,22 @@ def make_splits(data: Dataset, seed: int, *, resplit: bool = False) -> Splits:
     return splits
 
 
-def draw_units(rows: pd.DataFrame, share: float, random: np.random.Generator) -> NDArray[Any]:
-    """A mask of whole units that holds about `share` of each class."""
-    counts = rows.groupby(["unit", "label"]).size().unstack(fill_value=0)
+def draw_clusters(rows: pd.DataFrame, share: float, random: np.random.Generator) -> NDArray[Any]:
+    """A mask of whole clusters that holds about `share` of each class."""
+    counts = rows.groupby(["cluster_id", "label"]).size().unstack(fill_value=0)
     table = counts.to_numpy()
     taken = np.zeros(len(table), bool)
     decided = np.zeros(len(table), bool)
-    # Rarest class first, since a unit with two classes matters more to the rarer.
+    # Rarest class first, since a cluster with two classes matters more to the rarer.
     for column in np.argsort(table.sum(0), kind="stable"):
         sizes = table[:, column]
         candidates = random.permutation(np.flatnonzero((sizes > 0) & ~decided))
         decided[candidates] = True
         have, want = sizes[taken].sum(), share * sizes.sum()
         spare = len(candidates) - 1  # one always stays to train on
-        for unit in candidates:
-            if spare > 0 and have + sizes[unit] / 2 <= want:
-                taken[unit], have, spare = True, have + sizes[unit], spare - 1
+        for cluster in candidates:
+            if spare > 0 and have + sizes[cluster] / 2 <= want:
+                taken[cluster], have, spare = True, have + sizes[cluster], spare - 1
         if have == 0 and spare > 0:
             taken[candidates[sizes[candidates].argmin()]] = True
-    return rows.unit.isin(counts.index[taken]).to_numpy()
+    return rows.cluster_id.isin(counts.index[taken]).to_numpy()

@@ -13,7 +13,7 @@ from medrobust.errors import InputError
 from medrobust.models.architectures import Shape, build
 from medrobust.models.grey import three_channels
 from medrobust.models.storage.file import ModelFile, read_model_file, write_model_file
-from medrobust.models.storage.record import Record
+from medrobust.models.storage.record import TrainingRecord
 
 _SETTINGS = ("arch", "classes", "size", "channels", "positive", "threshold", "window")
 
@@ -66,7 +66,7 @@ class Classifier(nn.Module):
         self.arch, self.classes, self.size, self.channels = arch, tuple(classes), size, channels
         self.positive, self.threshold = positive, threshold
         self.window = None if window is None else Window.read(window)
-        self.record: Record | None = None
+        self.record: TrainingRecord | None = None
         self.split_used: str | None = None
         self.attachments: dict[str, Tensor] = {}
         self.network, mean, std = build(arch, Shape(channels, size, len(classes)), pretrained=pretrained)

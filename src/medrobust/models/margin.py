@@ -31,7 +31,7 @@ def rivals_of(y: Tensor, classes: int) -> Tensor:
     return (y[:, None] + torch.arange(1, classes, device=y.device)) % classes
 
 
-def leads(output: Tensor, y: Tensor) -> Tensor:
+def class_margins(output: Tensor, y: Tensor) -> Tensor:
     """(N, K − 1): the margin over each rival: the true class's score less that class's."""
     scores = class_scores(output)
     return scores.gather(1, y[:, None]) - scores.gather(1, rivals_of(y, scores.shape[1]))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from medrobust.devices import full_precision, seeded
 from medrobust.errors import InputError, require_choice
 from medrobust.models.classifier import Classifier
-from medrobust.models.endings import ActivationTracer, TracedActivation
+from medrobust.models.final_activation import ActivationTracer, TracedActivation
 from medrobust.models.margin import class_scores, log_odds
 from medrobust.models.modes import evaluating, uncompiled
 
@@ -28,7 +28,7 @@ class OutputAdapter:
     model: nn.Module
     width: int
     """How many numbers it returns for an image."""
-    squash: str | None = None
+    final_activation: str | None = None
     """How they follow from logits: by "softmax", or each by a "sigmoid". None if they are logits."""
     traced: TracedActivation | None = None
     """The model's last softmax or sigmoid, if the output is known to be no more than that."""
@@ -53,16 +53,16 @@ class OutputAdapter:
         return 2 if self.label is not None or self.positive is not None else max(2, self.width)
 
     @cached_property
-    def judge(self) -> nn.Module:
+    def reference(self) -> nn.Module:
         """The reference model, which gives every verdict: scores from the model's own output, rounding included."""
-        is_bare = self.is_plain and (self.squash, self.label, self.positive) == (None, None, None)
+        is_bare = self.is_plain and (self.final_activation, self.label, self.positive) == (None, None, None)
         return self.model if is_bare else _Scores(self, None)
 
     @cached_property
     def logits(self) -> nn.Module:
         """The same decisions, from before any softmax or sigmoid, where nothing has saturated."""
-        is_one_log = self.squash is None and self.label is not None  # it depends on all the logits
-        return self.judge if self.traced is None or is_one_log else _Scores(self, self.traced)
+        is_one_log = self.final_activation is None and self.label is not None  # it depends on all the logits
+        return self.reference if self.traced is None or is_one_log else _Scores(self, self.traced)
 
     def deciding_at(self, positive: int, odds: float) -> "OutputAdapter":
         """At a threshold on the log odds of one class. More than two classes become that one, last, and the rest."""
@@ -89,14 +89,14 @@ class _Scores(nn.Module):
         """The model runs to its end each time, since it may take another path after the activation on these images."""
         traced, count = self._traced, x.shape[0]
         if traced is None:
-            return _as_logits(_as_matrix(self.model(x), count), self._adapter.squash)
+            return _as_logits(_as_matrix(self.model(x), count), self._adapter.final_activation)
         # The engine traces with fake tensors. A trace fails at a branch on the image, so there is no other path.
         is_fake = torch.compiler.is_compiling() or type(x) is not Tensor
         with uncompiled(), ActivationTracer(count, traced.number, traces_output=not is_fake) as tracer:
             returned = self.model(x)
         if tracer.pre_activation is not None and (is_fake or tracer.result(_unwrapped(returned)) == traced):
             return traced.logits(tracer.pre_activation.reshape(count, -1))
-        return _as_logits(_as_matrix(returned, count), self._adapter.squash)
+        return _as_logits(_as_matrix(returned, count), self._adapter.final_activation)
 
 
 def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: bool = False) -> OutputAdapter:
@@ -110,7 +110,7 @@ def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: boo
             raise InputError(f"The model returns {len(output)} rows for {len(x)} images.")
         width, traced = output.shape[1], tracer.result(_unwrapped(returned))
         if traced and kind != ("logits" if traced.name else "probabilities"):
-            return OutputAdapter(model, width, squash=traced.name, traced=traced, is_plain=False)
+            return OutputAdapter(model, width, final_activation=traced.name, traced=traced, is_plain=False)
 
         is_plain = isinstance(returned, Tensor) and returned.dim() <= 2 and model(x[:1].clone()).shape[:1] == (1,)
         adapter = OutputAdapter(model, width, is_plain=is_plain)
@@ -122,7 +122,7 @@ def read_outputs(model: nn.Module, x: Tensor, kind: str = "auto", *, strict: boo
         if kind == "probabilities" and not in_range.all():
             raise InputError(f"The model returns values from {output.min():g} to {output.max():g}: not probabilities.")
         if kind == "probabilities" or sums_to_one:
-            return replace(adapter, squash="softmax" if sums_to_one else "sigmoid")
+            return replace(adapter, final_activation="softmax" if sums_to_one else "sigmoid")
         if strict and in_range.all() and (width == 1 or tracer.calls or not _is_unbounded(model, x)):
             raise _ambiguous("The model's one output lies" if width == 1 else "The model's outputs all lie")
     if in_range.all() or tracer.calls:  # probabilities may stand beside other numbers
@@ -180,9 +180,9 @@ def _as_matrix(returned: Any, count: int) -> Tensor:
     return output.reshape(output.shape[0], -1)
 
 
-def _as_logits(output: Tensor, squash: str | None) -> Tensor:
-    if squash is None:
+def _as_logits(output: Tensor, final_activation: str | None) -> Tensor:
+    if final_activation is None:
         return output
     tiny = torch.finfo(output.dtype).tiny
     odds = (output.clamp(min=0) + tiny).log()
-    return odds if squash == "softmax" else odds - ((1 - output).clamp(min=0) + tiny).log()
+    return odds if final_activation == "softmax" else odds - ((1 - output).clamp(min=0) + tiny).log()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from medrobust.engine import Network, Traits, twice_differentiable
 from medrobust.errors import InputError, require_positive
-from medrobust.models.margin import cross_entropy, leads
+from medrobust.models.margin import class_margins, cross_entropy
 from medrobust.objectives.base import Objective
 from medrobust.threats import Threat
 
@@ -62,7 +62,7 @@ class ARUB(_Linearised):
 
     def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
         def read(output: Tensor) -> Tensor:
-            return leads(output, y).sort(1).values if self._rivals else leads(output, y)
+            return class_margins(output, y).sort(1).values if self._rivals else class_margins(output, y)
 
         margins, deviations = self._linearise(network, x, eps, read, self._rivals)
         return cross_entropy(margins - deviations).mean()

@@ -13,7 +13,7 @@ from medrobust.auditing.config import AuditConfig
 from medrobust.auditing.inputs.audited_model import AuditedModel
 from medrobust.auditing.inputs.selection import Selection, select_cases
 from medrobust.auditing.pipeline import audit_model
-from medrobust.auditing.stages.certify import SoundnessError
+from medrobust.auditing.state import SoundnessError
 from medrobust.auditing.tables.comparisons import Scorecard, compare_repeats, scorecard
 from medrobust.auditing.tables.results import Results, combine, tabulate
 from medrobust.errors import InputError

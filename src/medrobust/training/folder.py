@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from medrobust import files
 from medrobust.errors import InputError
 from medrobust.files import is_own, read_json, read_state, remove_scratch, require_own, write_json, write_state
 from medrobust.models.classifier import Classifier, load_classifier
@@ -55,10 +56,8 @@ class RunFolder:
                 require_own(record_path(model), _is_record)
             if not self._checkpoint_path.exists() and not self._last_good_path.exists():
                 return
-        if log.get("format_version") != FORMAT_VERSION:
-            raise InputError(f"{self._log_path} was written by a newer medrobust. Upgrade to read it.")
-        before, now = log["settings"], self._log["settings"]
-        if changes := "; ".join(f"{k} was {before.get(k)}, now {now[k]}" for k in now if before.get(k) != now[k]):
+        before = files.read_run_record(self._log_path, FORMAT_VERSION)["settings"]
+        if changes := "; ".join(files.changed_settings(before, self._log["settings"])):
             raise InputError(f"{self.path} holds a run with other settings ({changes}). Choose another folder.")
         self._log = log
 

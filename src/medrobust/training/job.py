@@ -21,7 +21,7 @@ from medrobust.files import locked
 from medrobust.models.classifier import Classifier, from_file
 from medrobust.models.storage.file import weights_digest
 from medrobust.models.storage.fingerprint import UnknownModelError, fingerprint
-from medrobust.models.storage.record import Record
+from medrobust.models.storage.record import TrainingRecord
 from medrobust.objectives import Nominal, Objective
 from medrobust.objectives.certified.base import CertifiedLoss
 from medrobust.progress import Progress
@@ -194,7 +194,7 @@ class Job:
         model = copy.deepcopy(start).requires_grad_() if start else self._initial_model(self.recipe.pretrained)
         # The validation images chose the epoch, so they are no fairer a test than the training images.
         seen = self.splits.train, self.splits.val
-        model.record = Record.of(*seen).after(start.record) if start else Record.of(*seen)
+        model.record = TrainingRecord.of(*seen).after(start.record) if start else TrainingRecord.of(*seen)
         saw_test = any(part.rows.split.eq("test").any() for part in seen)
         model.split_used = "redrawn" if saw_test else model.split_used or "kept"
         return model

@@ -61,7 +61,11 @@ def prepared_for(preset: str, method: str, data: Dataset, start: Classifier | No
     if start is not None:
         if data.size_was_chosen and data.size != start.size:
             raise InputError(f"The model to start from takes {start.size} px, so the size cannot be {data.size}.")
-        return replace(with_classes(prepared_for_model(data, start, progress), start.classes), positive=start.positive)
+        data = with_classes(prepared_for_model(data, start, progress), start.classes)
+        if data.positive_was_chosen and data.positive != start.positive:
+            own = "no positive class" if start.positive is None else f"the positive class {start.positive!r}"
+            raise InputError(f"The model to start from has {own}, not {data.positive!r}. Leave --positive out.")
+        return replace(data, positive=start.positive)
     size = data.size if data.size_was_chosen else default_size(preset, method, data.size)
     return prepared_as(data, size, 3 if preset == "thesis" else data.channels, data.window, progress)
 

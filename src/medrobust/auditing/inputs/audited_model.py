@@ -90,7 +90,7 @@ class AuditedModel:
         if label is not None:
             if not 0 <= label < adapter.width:
                 raise InputError(f"The model has {adapter.width} outputs, counted from 0, so none is number {label}.")
-            if adapter.squash == "softmax":
+            if adapter.final_activation == "softmax":
                 raise InputError(
                     "The model's outputs sum to one, so it is not multi-label. Use --positive and --threshold."
                 )
@@ -116,7 +116,14 @@ class AuditedModel:
         """The weights, the images and how the output is read. `fingerprint` adds the model's code."""
         adapter, eval_set, x = self.adapter, self.eval_set, self.example_batch
         images = eval_set.digest, digest(eval_set.cluster_ids.astype(str).tobytes()), x.shape[1:], x.dtype
-        reading = adapter.squash, adapter.label, adapter.shift, self.threshold, eval_set.classes, eval_set.positive
+        reading = (
+            adapter.final_activation,
+            adapter.label,
+            adapter.shift,
+            self.threshold,
+            eval_set.classes,
+            eval_set.positive,
+        )
         return model_digest(adapter.model), *images, *reading
 
     @cached_property
@@ -133,7 +140,7 @@ class AuditedModel:
         return x, torch.tensor(self.eval_set.labels[rows], device=x.device)
 
     def scores(self, eval_set: EvalSet, batch_size: int | None = None) -> Tensor:
-        exact, size = Exact(self.adapter.judge), scaled_batch_size(batch_size or self.batch_size)
+        exact, size = Exact(self.adapter.reference), scaled_batch_size(batch_size or self.batch_size)
         other = replace(self, eval_set=eval_set)
         batches = (other.batch(slice(start, start + size))[0] for start in range(0, len(eval_set), size))
         return torch.cat([class_scores(exact(x)).cpu() for x in batches])
@@ -160,7 +167,7 @@ class AuditedModel:
         return self._at_odds(float(last - 1e-4 * max(1, abs(last))))
 
     def _at_odds(self, odds: float) -> "AuditedModel":
-        if self.adapter.squash == "sigmoid" and self.adapter.width > 1 and self.adapter.label is None:
+        if self.adapter.final_activation == "sigmoid" and self.adapter.width > 1 and self.adapter.label is None:
             raise InputError(
                 "Each output is a probability of its own. Say which has the threshold with --output-index."
             )

@@ -49,7 +49,7 @@ class EvalSet:
     @property
     def cluster_ids(self) -> Array:
         """Images of one patient, and copies of one picture, share theirs. A cluster is one observation."""
-        return self.rows.unit.to_numpy()
+        return self.rows.cluster_id.to_numpy()
 
     @property
     def positive_number(self) -> int | None:

@@ -13,9 +13,9 @@ from medrobust.auditing.inputs.subgroups import subgroups_of
 from medrobust.data.dataset import Dataset
 from medrobust.data.dedup import tensor_thumbnails
 from medrobust.data.digests import tensor_digests
-from medrobust.data.leaks import units
+from medrobust.data.leaks import cluster_ids
 from medrobust.data.loading import prepared_as
-from medrobust.data.splits import draw_units
+from medrobust.data.splits import draw_clusters
 from medrobust.errors import InputError
 from medrobust.models.checks import require_images, require_labels
 from medrobust.models.classifier import Classifier
@@ -121,9 +121,9 @@ def set_validation_aside(
     each: list[EvalSet], declared: list[EvalSet], seed: int
 ) -> tuple[list[EvalSet], list[EvalSet]]:
     """The images to audit, and others to fit a threshold on: the data's own, or else some patients taken out."""
-    if len(declared[0]) and not each[0].rows.unit.isin(declared[0].rows.unit).any():
+    if len(declared[0]) and not each[0].rows.cluster_id.isin(declared[0].rows.cluster_id).any():
         return each, declared
-    aside = draw_units(each[0].rows.assign(label=each[0].labels), _VALIDATION_SHARE, np.random.default_rng(seed))
+    aside = draw_clusters(each[0].rows.assign(label=each[0].labels), _VALIDATION_SHARE, np.random.default_rng(seed))
     return [eval_set.subset(~aside) for eval_set in each], [eval_set.subset(aside) for eval_set in each]
 
 
@@ -179,5 +179,5 @@ def _from_tensors(data: Sequence[Tensor], selection: Selection) -> EvalSet:
     rows = rows.assign(image=rows.row.astype(str), original="", patient="", group=groups, picture=tensor_digests(x))
     named = selection.by if isinstance(selection.by, Mapping) else {}
     subgroups = {SUBGROUP + name: subgroups_of(name, column(name, values)) for name, values in named.items()}
-    rows = rows.assign(unit=units(rows), **subgroups)
+    rows = rows.assign(cluster_id=cluster_ids(rows), **subgroups)
     return EvalSet("the given tensors", rows, lambda picked, device: x.detach()[picked.tolist()].to(device), None, None)

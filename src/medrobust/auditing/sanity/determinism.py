@@ -36,12 +36,12 @@ class DeterminismCheck:
     is_masked = False
 
     def __init__(self, audit: AuditContext) -> None:
-        self._audit, self._reference = audit, Exact(audit.model.adapter.judge)
+        self._audit, self._reference = audit, Exact(audit.model.adapter.reference)
         self._x = audit.model.batch(sample(audit.state.all_rows, min(_SAMPLE, audit.executor.batch_size)))[0]
 
     def run(self) -> Records:
         adapter, executor, x = self._audit.model.adapter, self._audit.executor, self._x
-        self.fault = executor.once(lambda: _fault(adapter.judge, x))
+        self.fault = executor.once(lambda: _fault(adapter.reference, x))
         self.view, own_note = executor.backoff(
             lambda: _choose_view(adapter.logits, x[: scaled_batch_size(len(x))], is_random=self.fault == RANDOM)
         )

@@ -16,7 +16,7 @@ def certify_smoothed(audit: AuditContext) -> Records:
     model, config, executor = audit.model, audit.config, audit.executor
     if not (sigma := config.smooth):
         return
-    count, judge, samples = len(model.eval_set), model.adapter.judge, config.smooth_samples
+    count, judge, samples = len(model.eval_set), model.adapter.reference, config.smooth_samples
     seeds = np.random.SeedSequence(config.seed).generate_state(count).tolist()
 
     def certify(row: int) -> tuple[int, float]:

@@ -156,7 +156,7 @@ def _entry(state: AuditState, config: AuditConfig, facts: dict[str, Any]) -> dic
     return {
         "collapsed": collapsed,
         "test_images": len(eval_set),
-        "test_units": eval_set.rows.unit.nunique(),
+        "test_units": eval_set.rows.cluster_id.nunique(),
         "class_images": {name: int((labels == number).sum()) for number, name in enumerate(eval_set.classes or ())},
         "positive": eval_set.positive,
         "test_digest": eval_set.digest,

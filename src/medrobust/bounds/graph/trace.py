@@ -20,13 +20,13 @@ from medrobust.bounds.graph.side_effects import changed_attribute, random_state,
 from medrobust.devices import full_precision, seeded
 from medrobust.engine import Exact
 from medrobust.errors import InputError
-from medrobust.models.endings import SQUASHES
+from medrobust.models.final_activation import FINAL_ACTIVATIONS
 from medrobust.models.margin import class_scores
 from medrobust.models.modes import evaluating, uncompiled
 from medrobust.models.operators import DESCRIPTIONS, MOVES, operator_name, tensors_in
 
 # A classifier may end in these, so they are refused only if the output needs their result.
-_ENDINGS = {*SQUASHES, "log", "exp", "stack"} - set(RULES)
+_ENDINGS = {*FINAL_ACTIVATIONS, "log", "exp", "stack"} - set(RULES)
 # These take only a type or a shape from their second argument.
 _IMITATIONS = {"to", "type_as", "expand_as", "view_as"}
 _THROUGH_A_VIEW = "The model cannot be bounded: it changes a tensor in place through a view of it."

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from medrobust.errors import InputError
 from medrobust.files import write_bytes
-from medrobust.models.storage.record import Record, read_record, write_record
+from medrobust.models.storage.record import TrainingRecord, read_record, write_record
 
 FORMAT_VERSION = 1
 _ATTACHMENT = "attachments/"
@@ -23,7 +23,7 @@ class ModelFile(NamedTuple):
     settings: dict[str, Any]
     weights: dict[str, Tensor]
     attachments: dict[str, Tensor]
-    record: Record | None
+    record: TrainingRecord | None
 
 
 def weights_digest(weights: Mapping[str, object]) -> str:

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Record:
+class TrainingRecord:
     digests: frozenset[str]
     """Hashes of each original file, and of each picture as the model saw it."""
     groups: frozenset[str]
@@ -29,41 +29,41 @@ class Record:
     """To recognise a picture that was saved again, mirrored or turned."""
 
     @classmethod
-    def of(cls, *parts: Dataset) -> "Record":
+    def of(cls, *parts: Dataset) -> "TrainingRecord":
         rows = pd.concat([part.rows for part in parts])
         thumbnails = b"".join(part.thumbnails.tobytes() for part in parts)
         return cls(frozenset([*rows.original, *rows.picture]), frozenset(identifiers_of(rows)), True, thumbnails)
 
-    def after(self, earlier: "Record | None") -> "Record":
+    def after(self, earlier: "TrainingRecord | None") -> "TrainingRecord":
         """The record of a model that started from one with the `earlier` record."""
-        earlier = earlier or Record(frozenset(), frozenset(), is_complete=False)
+        earlier = earlier or TrainingRecord(frozenset(), frozenset(), is_complete=False)
         thumbnails = self.thumbnails if earlier.digests == self.digests else self.thumbnails + earlier.thumbnails
         return type(self)(self.digests | earlier.digests, self.groups | earlier.groups, earlier.is_complete, thumbnails)
 
     def covers(self, rows: pd.DataFrame, thumbnails: NDArray[Any]) -> NDArray[Any]:
-        """A mask of the rows that were learned from, or that share a unit with one that was."""
+        """A mask of the rows that were learned from, or that share a cluster with one that was."""
         seen = rows.original.isin(self.digests) | rows.picture.isin(self.digests)
         known = keys(identifiers_of(rows)).isin({normalised(group) for group in self.groups})
         seen |= rows.index.isin(known.index[known])
         if len(thumbnails):
             seen |= has_copy(thumbnails, np.frombuffer(self.thumbnails, THUMBNAIL))
-        return rows.unit.isin(rows.unit[seen]).to_numpy()
+        return rows.cluster_id.isin(rows.cluster_id[seen]).to_numpy()
 
     def __repr__(self) -> str:
-        return f"Record({len(self.digests)} digests, {len(self.groups)} groups)"
+        return f"TrainingRecord({len(self.digests)} digests, {len(self.groups)} groups)"
 
 
 def record_path(model_path: Path) -> Path:
     return model_path.with_suffix(".trained-on.json")
 
 
-def write_record(model_path: Path, record: Record, weights_digest: str) -> None:
+def write_record(model_path: Path, record: TrainingRecord, weights_digest: str) -> None:
     content = {"digests": sorted(record.digests), "groups": sorted(record.groups), "complete": record.is_complete}
     content["thumbnails"] = base64.b64encode(record.thumbnails).decode()
     write_json(record_path(model_path), {"format_version": FORMAT_VERSION, "weights": weights_digest, **content})
 
 
-def read_record(model_path: Path, weights_digest: str) -> Record | None:
+def read_record(model_path: Path, weights_digest: str) -> TrainingRecord | None:
     """None if there is no record, or if it belongs to other weights."""
     path = record_path(model_path)
     if not path.exists():
@@ -73,7 +73,7 @@ def read_record(model_path: Path, weights_digest: str) -> Record | None:
         if content["format_version"] <= FORMAT_VERSION:
             thumbnails = np.frombuffer(base64.b64decode(content["thumbnails"]), THUMBNAIL).tobytes()
             digests, groups = frozenset(content["digests"]), frozenset(content["groups"])
-            record = Record(digests, groups, is_complete=content["complete"], thumbnails=thumbnails)
+            record = TrainingRecord(digests, groups, is_complete=content["complete"], thumbnails=thumbnails)
             return record if content["weights"] == weights_digest else None
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a record of training images. Restore it, or move it away.") from error

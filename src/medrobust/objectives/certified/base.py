@@ -13,7 +13,7 @@ from medrobust.devices import keep_freed_memory
 from medrobust.engine import Network, Traits
 from medrobust.engine.tracing import signature
 from medrobust.errors import InputError
-from medrobust.models.margin import cross_entropy, leads, margin_spec
+from medrobust.models.margin import class_margins, cross_entropy, margin_spec
 from medrobust.models.modes import evaluating
 from medrobust.objectives.base import GeneralizedCrossEntropy, Objective, TrainingDefaults, as_argument, unwrapped
 from medrobust.threats import Threat
@@ -36,11 +36,11 @@ class CertifiedLoss(Objective):
     """
 
     traits = Traits(9, own_passes=True, is_pointwise=True)
-    trial = "bounded"
+    val_metric = "bounded"
     options: ClassVar[tuple[str, ...]] = ("bound_weight", "temper")
-    pace = TrainingDefaults(least_steps=2000, most_epochs=150, rate=5e-3)
+    defaults = TrainingDefaults(min_steps=2000, max_epochs=150, lr=5e-3)
     architecture: ClassVar[str | None] = "provable-small"
-    architecture_for_many: ClassVar[str | None] = "provable-cnn"
+    large_architecture: ClassVar[str | None] = "provable-cnn"
 
     default_weight: ClassVar[float] = 0.8
 
@@ -87,7 +87,7 @@ class CertifiedLoss(Objective):
     def loss(self, network: Network, x: Tensor, y: Tensor, eps: Tensor, *others: Tensor) -> Tensor:
         clean, weight = others
         output, graph = self._run_with_graph(network, x)
-        losses = self._combine(leads(output, y).to(x.dtype), self._margin_bounds(graph, clean, y, eps), weight)
+        losses = self._combine(class_margins(output, y).to(x.dtype), self._margin_bounds(graph, clean, y, eps), weight)
         return self._gce(losses).mean()
 
     def survives(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from medrobust.bounds.graph import Graph
 from medrobust.bounds.ibp import interval_bounds
 from medrobust.bounds.region import Region
 from medrobust.models.margin import cross_entropy
-from medrobust.objectives.adversarial import PGD
 from medrobust.objectives.certified.base import CertifiedLoss
+from medrobust.objectives.pgd import PGD
 from medrobust.threats import Threat
 
 

@@ -96,9 +96,9 @@ class VerifierAlone(PVT):
         InputError: If `weight` or `temper` is out of range.
     """
 
-    keeps = "model"
+    freezes = "model"
     options = ()
-    pace = TrainingDefaults(least_steps=300, least_epochs=1, rate=0.02, pretrained_rate=0.02)
+    defaults = TrainingDefaults(min_steps=300, min_epochs=1, lr=0.02, pretrained_lr=0.02)
 
     def forward(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         with evaluating(model):

@@ -11,7 +11,7 @@ from medrobust.bounds.region import Region
 from medrobust.bounds.rub import Corners, require_l1
 from medrobust.engine import InferenceOptimiser, Network, Traits
 from medrobust.models.heads import find_head, watching_inputs
-from medrobust.models.margin import class_scores, leads
+from medrobust.models.margin import class_margins, class_scores
 from medrobust.objectives.base import TrainingDefaults, as_argument
 from medrobust.objectives.certified.base import CertifiedLoss
 from medrobust.threats import Threat
@@ -33,11 +33,11 @@ class RUB(CertifiedLoss):
     """
 
     traits = Traits(1000, own_passes=True, is_static=False)
-    pace = TrainingDefaults(rate=5e-3)
+    defaults = TrainingDefaults(lr=5e-3)
     norm = "l1"
     architecture: ClassVar[str | None] = "provable-dense"
-    architecture_for_many = None
-    largest_size: ClassVar[int | None] = 32
+    large_architecture = None
+    max_image_size: ClassVar[int | None] = 32
     default_weight = 1.0
 
     def _set_up(self, graph: Graph, x: Tensor) -> None:
@@ -64,12 +64,12 @@ class RUBHead(RUB):
     """
 
     traits = Traits(3)
-    keeps = "features"
+    freezes = "features"
     has_teacher = True
-    pace = TrainingDefaults(least_steps=150, least_epochs=3, pretrained_rate=1e-3)
-    trial = "features"
+    defaults = TrainingDefaults(min_steps=150, min_epochs=3, pretrained_lr=1e-3)
+    val_metric = "features"
     architecture = None
-    largest_size = None
+    max_image_size = None
 
     def __init__(self, threat: Threat, weight: float | None = None, *, temper: float = 0, fast: bool = True) -> None:
         super().__init__(threat, weight, temper=temper, fast=fast)
@@ -91,7 +91,7 @@ class RUBHead(RUB):
         labels = torch.arange(classes, device=x.device).repeat(count)
         radii = eps.reshape(-1).expand(count).repeat_interleave(classes)
         bounds = self._margin_bounds(graph, x.repeat_interleave(classes, 0), labels, radii)
-        margins = leads(output.repeat_interleave(classes, 0), labels)
+        margins = class_margins(output.repeat_interleave(classes, 0), labels)
         return (y.flatten() * self._gce(self._combine(margins, bounds, as_argument(self.weight, x)))).sum() / count
 
     def survives(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ class Smooth(Objective):
     """
 
     norm = "l2"
-    trial = "noisy"
+    val_metric = "noisy"
 
     @property
     def noise(self) -> float:

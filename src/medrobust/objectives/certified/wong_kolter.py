@@ -27,8 +27,8 @@ class WongKolter(CertifiedLoss):
     """
 
     traits = Traits(300, own_passes=True, is_static=False)
-    pace = TrainingDefaults(rate=5e-3)
-    architecture_for_many = None
+    defaults = TrainingDefaults(lr=5e-3)
+    large_architecture = None
     default_weight = 1.0
 
     def bound(self, graph: Graph, region: Region, spec: Tensor) -> Tensor:

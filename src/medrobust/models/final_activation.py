@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from medrobust.models.margin import class_scores
 from medrobust.models.operators import CASTS, DESCRIPTIONS, JOINS, MOVES, operator_name, tensors_in
 
-SQUASHES = {"softmax", "log_softmax", "sigmoid", "expit"}
+FINAL_ACTIVATIONS = {"softmax", "log_softmax", "sigmoid", "expit"}
 # These hand out a tensor's memory, which can then change without a new version.
 _ESCAPES = {"data", "set", "numpy", "array", "dlpack", "data_ptr", "storage", "untyped_storage"}
 
@@ -102,7 +102,7 @@ class ActivationTracer(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, operator_name(func)
-        if name in SQUASHES:
+        if name in FINAL_ACTIVATIONS:
             self.calls += 1
             if self._only in (None, self.calls):
                 return self._start(func, name, args, kwargs)
