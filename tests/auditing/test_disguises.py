@@ -214,14 +214,14 @@ def test_one_output_that_may_be_a_probability_is_asked_about(trained, images, tr
 
 
 def test_an_attack_that_never_converges_is_given_longer_and_then_not_believed(trained, images, monkeypatch):
-    climb, lengths = APGD._climb, set()
+    climb, lengths = APGD._descend, set()
 
     def still_gaining(self, *arguments):
         lengths.add(self.steps)
-        attempt = climb(self, *arguments)
-        return attempt._replace(unfinished=attempt.least_margin > 0)
+        found = climb(self, *arguments)
+        return found._replace(unfinished=found.least_margin > 0)
 
-    monkeypatch.setattr(APGD, "_climb", still_gaining)
+    monkeypatch.setattr(APGD, "_descend", still_gaining)
     result = unproved(trained, images, EPS)
     assert 400 in lengths
     assert "still gaining" in doubts(result)
@@ -232,14 +232,14 @@ def test_an_attack_that_never_converges_is_given_longer_and_then_not_believed(tr
 def three_never_converge(trained, images, monkeypatch):
     """APGD is always still gaining on the three safest images, but only in balls above 2/255."""
     x, y = images
-    safest, climb = x[margin(trained(mr.attacks.pgd(trained, x, y, mr.Threat(EPS))), y).topk(3).indices], APGD._climb
+    safest, climb = x[margin(trained(mr.attacks.pgd(trained, x, y, mr.Threat(EPS))), y).topk(3).indices], APGD._descend
 
-    def still_gaining(self, net, point, hunt, stop_early):
-        is_slow = (hunt.x[:, None] == safest).flatten(2).all(2).any(1) & (hunt.threat.eps > 2 / 255)
-        attempt = climb(self, net, point, hunt, stop_early)
-        return attempt._replace(unfinished=attempt.unfinished | (is_slow & (attempt.least_margin > 0)))
+    def still_gaining(self, net, point, state, stop_early):
+        is_slow = (state.x[:, None] == safest).flatten(2).all(2).any(1) & (state.threat.eps > 2 / 255)
+        found = climb(self, net, point, state, stop_early)
+        return found._replace(unfinished=found.unfinished | (is_slow & (found.least_margin > 0)))
 
-    monkeypatch.setattr(APGD, "_climb", still_gaining)
+    monkeypatch.setattr(APGD, "_descend", still_gaining)
 
 
 def test_a_few_images_that_never_converge_are_lost_and_void_nothing(trained, images, truth, three_never_converge):
