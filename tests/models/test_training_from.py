@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from torch import nn
 
 import medrobust as mr
 from medrobust.cli import main
+from medrobust.models.storage.file import weights_digest
 
 THREAT = mr.Threat(0.01)
 
@@ -62,6 +64,18 @@ def test_finished_training_is_not_taken_for_that_of_another_start(trained, phant
     (other := copy.deepcopy(trained)).network[2] = nn.Tanh()
     with pytest.raises(mr.InputError, match="a model file cannot hold"):
         train(other)
+
+
+def test_a_folder_of_the_first_release_knows_its_start_by_the_weights(trained, phantoms, tmp_path):
+    first = mr.train(phantoms, "fgsm", THREAT, start=trained, epochs=1, out=tmp_path)
+    log = json.loads((tmp_path / "training.json").read_text())
+    del log["settings"]["start_file"]
+    assert log["settings"]["start"] == weights_digest(trained.state_dict())[:16]
+    (tmp_path / "training.json").write_text(json.dumps(log))
+    again = mr.train(phantoms, "fgsm", THREAT, start=trained, epochs=1, out=tmp_path)
+    assert torch.equal(again.network[0].weight, first.network[0].weight)
+    with pytest.raises(mr.InputError, match="other settings"):
+        mr.train(phantoms, "fgsm", THREAT, start=first, epochs=1, out=tmp_path)
 
 
 @pytest.mark.gpu

@@ -124,13 +124,10 @@ def study(
         audit_eps = eps_grid(max(float(threat.eps), THESIS_LARGEST_EPS if thesis else 0))
     if attacks is None and thesis and not quick:
         attacks = FIRST
-    chosen = chosen_attacks(None if attacks is None else names(attacks), quick=quick)
-    if any(name.startswith("transfer") for name in chosen):
-        raise InputError("A study has no surrogate to transfer from. Use audit, with --surrogate.")
     config = AuditConfig(
         eps=audit_eps,
         threat=threat,
-        attacks=chosen,
+        attacks=chosen_attacks(None if attacks is None else names(attacks), quick=quick),
         steps=steps,
         random_start=not thesis,
         seed=seed,
@@ -138,6 +135,8 @@ def study(
         budget=budget,
         iterations=iterations,
     )
+    if config.needs_surrogate:
+        raise InputError("A study has no surrogate to transfer from. Use audit, with --surrogate.")
     # Every method sees the same images, so all of them take the smallest size that any needs.
     smallest = min(methods, key=lambda method: default_size(preset, method, 2**16), default="")
     data = prepared_for(preset, smallest, require_dataset(data), None, reporter)

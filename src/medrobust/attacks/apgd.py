@@ -6,11 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from medrobust.attacks.base import (
-    AttackResult,
-    FixedEpsilonAttack,
-    register_attack,
-)
+from medrobust.attacks.base import AttackResult, FixedEpsilonAttack, register_attack
 from medrobust.attacks.criteria import Criterion, pairwise_margin
 from medrobust.attacks.running import Target, attack_images
 from medrobust.attacks.state import AttackState, SearchResult, copy_rows, room_for
@@ -88,9 +84,7 @@ class APGD(FixedEpsilonAttack):
 
     def _descend(self, net: Frozen, point: Tensor, state: AttackState, stop_early: bool) -> SearchResult:
         checkpoints = {round(share * self.steps) for share in _CHECKPOINTS} - {0}
-        reach = (
-            {} if self.is_thorough else {max(8, round(share * self.steps)): r for share, r in reversed(_REACH.items())}
-        )
+        reach = {max(8, round(share * self.steps)): r for share, r in reversed(_REACH.items()) if not self.is_thorough}
         margin, gradient = state.gradient(net, point)
         state.record(point, margin)
         step_size, gains, since = torch.full_like(margin, 2.0), torch.zeros_like(margin), 0

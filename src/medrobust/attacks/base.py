@@ -73,6 +73,11 @@ class Attack:
 
     @classmethod
     def for_audit(cls, options: AttackOptions) -> Self:
+        """The attack as an audit runs it.
+
+        Args:
+            options: What the user said about the audit's attacks.
+        """
         return cls()
 
     @property
@@ -82,6 +87,15 @@ class Attack:
 
     @classmethod
     def require_applies(cls, name: str, threat: ThreatModel) -> None:
+        """Refuse a threat in which this attack does not work, or means little.
+
+        Args:
+            name: What the error calls the attack.
+            threat: The changes allowed.
+
+        Raises:
+            InputError: If the threat does not meet `needs_ball` or `needs_norm`.
+        """
         if not isinstance(threat, Threat):
             if cls.needs_ball:
                 raise InputError(f"The attack {name} needs an Lp ball. Use pgd or apgd for this threat.")
@@ -91,7 +105,15 @@ class Attack:
     def run(
         self, views: ModelViews, x: Tensor, criterion: Criterion, threat: Any, *, stop_early: bool = True
     ) -> AttackResult:
-        """Attack one batch. `stop_early` leaves an image once the criterion is met, or is clearly out of reach."""
+        """Attack one batch, and judge the result on the user's own model.
+
+        Args:
+            views: The model.
+            x: The clean images, in [0, 1].
+            criterion: What counts as success: its margin is zero or less.
+            threat: The changes allowed.
+            stop_early: Leave an image once the criterion is met, or is clearly out of reach.
+        """
         raise NotImplementedError
 
     def run_in_batches(
@@ -104,6 +126,16 @@ class Attack:
         *,
         stop_early: bool = True,
     ) -> AttackResult:
+        """Like `run`, for any number of images.
+
+        Args:
+            views: The model.
+            x: The clean images, in [0, 1].
+            criterion: What counts as success: its margin is zero or less.
+            threat: The changes allowed.
+            size: Images in a batch.
+            stop_early: Leave an image once the criterion is met, or is clearly out of reach.
+        """
         if len(x) <= size:
             return self.run(views, x, criterion, threat, stop_early=stop_early)
         parts = [
@@ -142,16 +174,36 @@ class FixedEpsilonAttack(Attack):
     kind: ClassVar[Kind] = "fixed-epsilon"
 
     def start(self, x: Tensor, threat: Any) -> Tensor:
-        """The points to search from."""
+        """The points to search from. By default, random ones.
+
+        Args:
+            x: The clean images.
+            threat: The changes allowed.
+        """
         return threat.sample(x)  # type: ignore[no-any-return]
 
     def search(
         self, net: Frozen, start: Tensor, x: Tensor, criterion: Criterion, threat: Any, *, stop_early: bool
     ) -> SearchResult:
+        """Lower the criterion's margin within the threat, and return each image's best point.
+
+        Args:
+            net: The model. Call it for scores, or give it to `criterion.gradient`.
+            start: The points to search from.
+            x: The clean images, in [0, 1].
+            criterion: What counts as success: its margin is zero or less.
+            threat: The changes allowed.
+            stop_early: Leave an image once the criterion is met, or is clearly out of reach.
+        """
         raise NotImplementedError
 
     def retry(self, start: Tensor, found: AttackResult) -> tuple["FixedEpsilonAttack", Tensor]:
-        """How to attack close calls again in full precision, and from where."""
+        """The attack to run again on close calls, in full precision, and the points to start it from.
+
+        Args:
+            start: Where the first search started, for those images.
+            found: What it found for them.
+        """
         return self, start
 
     def run(
@@ -164,7 +216,16 @@ class FixedEpsilonAttack(Attack):
         stop_early: bool = True,
         start: Tensor | None = None,
     ) -> AttackResult:
-        """Search on the fast view. Survivors that rounding might have saved are attacked again in full precision."""
+        """Search on the fast view. Survivors that rounding might have saved are attacked again in full precision.
+
+        Args:
+            views: The model.
+            x: The clean images, in [0, 1].
+            criterion: What counts as success: its margin is zero or less.
+            threat: The changes allowed.
+            stop_early: Leave an image once the criterion is met, or is clearly out of reach.
+            start: The points to search from. Default: those of `start`.
+        """
         # Without a gradient, all there is to go by is small differences in the margin, which 16 bits would blur.
         net = views.fast if self.needs_gradient else views.reference
         start = self.start(x, threat) if start is None else start
@@ -209,7 +270,14 @@ class MinimumNormAttack(Attack):
     """If not, what it finds must be right as it is, so it searches in full precision."""
 
     def minimise(self, net: Frozen, x: Tensor, criterion: Criterion, unit: Threat) -> Tensor:
-        """The nearest images found that meet the criterion. `unit` is the ball of radius 1."""
+        """The nearest images found that meet the criterion.
+
+        Args:
+            net: The model. Call it for scores, or give it to `criterion.gradient`.
+            x: The clean images, in [0, 1].
+            criterion: What counts as success: its margin is zero or less.
+            unit: The ball of radius 1, in the norm to minimise.
+        """
         raise NotImplementedError
 
     def run(

@@ -7,11 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from medrobust.attacks.base import (
-    MinimumNormAttack,
-    SmallestFound,
-    register_attack,
-)
+from medrobust.attacks.base import MinimumNormAttack, SmallestFound, register_attack
 from medrobust.attacks.criteria import Criterion, pairwise_margin
 from medrobust.attacks.running import Target, attack_images
 from medrobust.engine import Frozen

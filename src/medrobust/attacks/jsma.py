@@ -33,10 +33,8 @@ class JSMA(MinimumNormAttack):
 
     def minimise(self, net: Frozen, x: Tensor, criterion: Criterion, unit: Threat) -> Tensor:
         points, rows = x.clone(), torch.arange(len(x), device=x.device)
-        flat, aim = (
-            points.view(len(x), -1),
-            class_odds(criterion.classes, torch.full_like(criterion.classes, not criterion.is_untargeted)),
-        )
+        flat = points.view(len(x), -1)
+        aim = class_odds(criterion.classes, torch.full_like(criterion.classes, not criterion.is_untargeted))
         for _ in range(math.ceil(min(1, self.share) * flat.shape[1] / 2)):
             rows = rows[criterion.select(rows).margin(class_scores(net(points[rows]))) > 0]
             if not len(rows):

@@ -40,11 +40,8 @@ def attack_images(
     if isinstance(x, Tensor) and not len(x):
         return x.clone()
     attack.require_applies(type(attack).__name__, threat)
-    with prepared(model, x, y, target=target, outputs=outputs, fast=fast, passes=attack.passes) as (
-        views,
-        x,
-        criterion,
-    ):
+    preparing = prepared(model, x, y, target=target, outputs=outputs, fast=fast, passes=attack.passes)
+    with preparing as (views, x, criterion):
         threat.require_valid(x)
         if x.is_cuda and fast and not stop_early:
             # No verdict is given here, and a float32 pass takes a GPU as long as three steps.
@@ -63,10 +60,10 @@ def _read(model: nn.Module, x: Tensor, outputs: str) -> OutputAdapter:
     key = signature(model, x), outputs
     if width := _bare_widths.get(model, {}).get(key):
         return OutputAdapter(model, width)
-    scored = read_decisions(model, x, outputs)
-    if scored.logits is model and not scored.doubtful:
-        _bare_widths[model] = {key: scored.width}
-    return scored
+    adapter = read_decisions(model, x, outputs)
+    if adapter.logits is model and not adapter.doubtful:
+        _bare_widths[model] = {key: adapter.width}
+    return adapter
 
 
 @contextmanager
@@ -78,10 +75,10 @@ def prepared(
         x = x.clone(memory_format=torch.contiguous_format)
         classes = require_labels(y, len(x)) if target is None else torch.as_tensor(target).reshape(-1)
         classes = require_labels(classes.expand(len(x)) if len(classes) == 1 else classes, len(x))
-        scored = _read(model, x, outputs)
-        if int(classes.max()) >= scored.classes:
-            raise InputError(f"The model scores {scored.classes} classes, but there is a class {int(classes.max())}.")
+        adapter = _read(model, x, outputs)
+        if int(classes.max()) >= adapter.classes:
+            raise InputError(f"The model scores {adapter.classes} classes, but there is a class {int(classes.max())}.")
         optimiser = _optimisers.setdefault(model, InferenceOptimiser()) if fast else InferenceOptimiser(fast=False)
         criterion = (untargeted if target is None else targeted)(classes.to(x.device, copy=True))
-        with optimiser.freeze(scored.logits, x, passes) as frozen:
-            yield ModelViews(Exact(scored.reference), frozen, Exact(scored.logits)), x, criterion
+        with optimiser.freeze(adapter.logits, x, passes) as frozen:
+            yield ModelViews(Exact(adapter.reference), frozen, Exact(adapter.logits)), x, criterion

@@ -7,10 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from medrobust.attacks.base import (
-    FixedEpsilonAttack,
-    register_attack,
-)
+from medrobust.attacks.base import FixedEpsilonAttack, register_attack
 from medrobust.attacks.criteria import Criterion
 from medrobust.attacks.running import Target, attack_images
 from medrobust.attacks.state import AttackState, SearchResult, room_for

@@ -70,10 +70,8 @@ class AttackState:
         if len(rows) == len(self):
             return list(tensors)
         self._store((~wanted).nonzero().squeeze(1))
-        self.criterion, self.threat = (
-            self.criterion.select(rows),
-            self.threat.with_eps(torch.as_tensor(self.threat.eps)[rows]),
-        )
+        self.criterion = self.criterion.select(rows)
+        self.threat = self.threat.with_eps(torch.as_tensor(self.threat.eps)[rows])
         for name in ("x", "clean", "best", "least", "stalled", "unfinished", "_rows"):
             setattr(self, name, getattr(self, name)[rows])
         return [tensor[rows] for tensor in tensors]

@@ -5,10 +5,7 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from medrobust.attacks.base import (
-    AttackOptions,
-    register_attack,
-)
+from medrobust.attacks.base import AttackOptions, register_attack
 from medrobust.attacks.criteria import Criterion
 from medrobust.attacks.pgd import PGD, pgd
 from medrobust.attacks.running import Target

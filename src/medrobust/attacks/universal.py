@@ -6,10 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from medrobust.attacks.base import (
-    FixedEpsilonAttack,
-    register_attack,
-)
+from medrobust.attacks.base import FixedEpsilonAttack, register_attack
 from medrobust.attacks.criteria import Criterion
 from medrobust.attacks.running import Target, prepared
 from medrobust.attacks.state import SearchResult
@@ -103,14 +100,9 @@ def universal(
         InputError: If the images, labels or settings cannot be used.
     """
     require_positive(number_of_steps=steps, batch_size=batch_size, number_of_images=len(x))
-    with prepared(model, x, y, target=target, outputs=outputs, fast=fast, passes=2 * steps * batch_size / len(x)) as (
-        views,
-        x,
-        criterion,
-    ):
+    passes = 2 * steps * batch_size / len(x)
+    with prepared(model, x, y, target=target, outputs=outputs, fast=fast, passes=passes) as (views, x, criterion):
         threat.require_valid(x[:1])
-        delta = Backoff()(
-            lambda: Universal(steps).fit(views.fast, x, criterion, threat, scaled_batch_size(batch_size))
-        ).delta
-    assert delta is not None
-    return delta
+        fit = Backoff()(lambda: Universal(steps).fit(views.fast, x, criterion, threat, scaled_batch_size(batch_size)))
+    assert fit.delta is not None
+    return fit.delta

@@ -66,12 +66,7 @@ def audit_model(
     """With `out`, the same audit goes on from where it was stopped there, or is just read back."""
     started, device = time.perf_counter(), model.device
     keep_freed_memory()
-    with (
-        seeded(config.seed, device),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        preserved(model.adapter.model),
-    ):
+    with seeded(config.seed, device), torch.inference_mode(False), torch.no_grad(), preserved(model.adapter.model):
         journal = Journal(out, [model, surrogate] if surrogate else [model], config)
         if saved := journal.final_state():
             progress.say(f"{name}: already audited")

@@ -56,7 +56,11 @@ class Threat(ThreatModel):
         return _CLAUSES[self.norm].format(in_grey_levels(float(self.eps)))
 
     def is_in(self, norm: str | None) -> bool:
-        """Whether this is the ball that some method needs. None stands for any ball."""
+        """Whether this is the ball that some method needs.
+
+        Args:
+            norm: "linf", "l2" or "l1". None stands for any ball.
+        """
         return norm in (None, self.norm)
 
     def require_plausible(self) -> None:
@@ -82,18 +86,30 @@ class Threat(ThreatModel):
         return None if self.norm == "linf" else self
 
     def size(self, delta: Tensor) -> Tensor:
-        """Each perturbation's norm, (N,)."""
+        """Each perturbation's norm, (N,).
+
+        Args:
+            delta: The perturbations, (N, ...).
+        """
         return torch.linalg.vector_norm(delta.flatten(1), ORDERS[self.norm], dim=1)  # type: ignore[no-any-return]
 
     def dual_norm(self, gradient: Tensor) -> Tensor:
-        """The most that a linear function with this gradient can rise over the unit ball, (N,)."""
+        """The most that a linear function can rise over the unit ball, (N,).
+
+        Args:
+            gradient: That function's gradient for each image, (N, ...).
+        """
         flat = gradient.flatten(1)
         if self.norm == "linf":
             return flat.abs().sum(1)  # several times faster than vector_norm on the CPU
         return torch.linalg.vector_norm(flat, _DUAL_ORDERS[self.norm], dim=1)  # type: ignore[no-any-return]
 
     def steepest(self, gradient: Tensor) -> Tensor:
-        """The point of the unit ball at which `dual_norm` is reached."""
+        """The point of the unit ball at which `dual_norm` is reached.
+
+        Args:
+            gradient: The linear function's gradient for each image, (N, ...).
+        """
         if self.norm == "l2":
             return _unit(gradient)
         if self.norm == "linf":
@@ -134,7 +150,13 @@ class Threat(ThreatModel):
         return (x + delta).clamp_(0, 1)
 
     def fill(self, point: Tensor, x: Tensor, pattern: Tensor) -> Tensor:
-        """Add as much of `pattern` as the ball has room for. `point` must equal `x` wherever that is not zero."""
+        """Add as much of a pattern as the ball has room for, and return the new images.
+
+        Args:
+            point: The images so far. They must equal `x` wherever `pattern` is not zero.
+            x: The clean images.
+            pattern: The direction to add, with values of -1, 0 or 1.
+        """
         room = self.eps_like(x)
         if self.norm != "linf":
             order, used = ORDERS[self.norm], per_image(self.size(point - x), x)
@@ -154,7 +176,15 @@ class Threat(ThreatModel):
         return delta.mul_(self.eps_like(x)).add_(x).clamp_(0, 1)
 
     def redraw(self, point: Tensor, x: Tensor, patch: Patch, signs: Tensor, other: Callable[[], Patch]) -> Tensor:
-        """Push one patch of `point` as far as the ball allows, in the direction of `signs`. It overwrites `point`."""
+        """Square's move: push one patch as far as the ball allows, and return the new images.
+
+        Args:
+            point: The images so far, (N, C, H, W). They are overwritten.
+            x: The clean images.
+            patch: The slices of the patch.
+            signs: The direction for each image and channel, (N, C, 1, 1).
+            other: Draws the patch that gives up its share of an L2 or L1 budget.
+        """
         if self.norm == "linf":
             is_same = (self.fill(x[patch], x[patch], signs) == point[patch]).flatten(1).all(1)  # would waste a query
             point[patch] = self.fill(x[patch], x[patch], torch.where(per_image(is_same, x), -signs, signs))

@@ -57,6 +57,8 @@ class RunFolder:
             if not self._checkpoint_path.exists() and not self._last_good_path.exists():
                 return
         before = files.read_run_record(self._log_path, FORMAT_VERSION)["settings"]
+        # 0.1.0 stored only the digest of the start's weights.
+        before.setdefault("start_file", self._log["settings"].get("start_file"))
         if changes := "; ".join(files.changed_settings(before, self._log["settings"])):
             raise InputError(f"{self.path} holds a run with other settings ({changes}). Choose another folder.")
         self._log = log

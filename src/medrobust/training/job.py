@@ -125,7 +125,7 @@ class Job:
         threat = {"eps": float(self.threat.eps), "norm": self.threat.norm}
         data = {"size": train.size, "positive": train.positive, "data": f"{train.digest[:16]}{val.digest[:16]}"}
         if self.start:
-            data["start"] = _file_digest(self.start)[:16]
+            data |= {"start": weights_digest(self.start.state_dict())[:16], "start_file": _file_digest(self.start)[:16]}
         if self.is_grey:
             data["grey"] = True
         return {"method": self.method, **threat, **asdict(self.recipe), "seed": self.seed, "fast": self.fast, **data}

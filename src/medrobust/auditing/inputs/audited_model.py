@@ -116,15 +116,8 @@ class AuditedModel:
         """The weights, the images and how the output is read. `fingerprint` adds the model's code."""
         adapter, eval_set, x = self.adapter, self.eval_set, self.example_batch
         images = eval_set.digest, digest(eval_set.cluster_ids.astype(str).tobytes()), x.shape[1:], x.dtype
-        reading = (
-            adapter.final_activation,
-            adapter.label,
-            adapter.shift,
-            self.threshold,
-            eval_set.classes,
-            eval_set.positive,
-        )
-        return model_digest(adapter.model), *images, *reading
+        reading = adapter.final_activation, adapter.label, adapter.shift, self.threshold
+        return model_digest(adapter.model), *images, *reading, eval_set.classes, eval_set.positive
 
     @cached_property
     def fingerprint(self) -> str | UnknownModelError:

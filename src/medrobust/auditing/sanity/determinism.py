@@ -83,11 +83,13 @@ def _choose_view(logits: nn.Module, x: Tensor, *, is_random: bool) -> tuple[Froz
     """A view if the model needs one, and a note if that is because its gradient is masked."""
     bpda, point = BPDA(logits), _NEARBY.sample(x)
     criterion = untargeted(class_scores(Exact(logits)(x)).argmax(1))
-    helped = is_usable(criterion.gradient(bpda, point)[1]) & is_usable(criterion.gradient(bpda, x)[1])
+
+    def has_gradient(net: Frozen) -> Tensor:
+        return is_usable(criterion.gradient(net, point)[1]) & is_usable(criterion.gradient(net, x)[1])
+
+    helped = has_gradient(bpda)
     try:
-        plain = is_usable(criterion.gradient(Exact(logits), point)[1]) & is_usable(
-            criterion.gradient(Exact(logits), x)[1]
-        )
+        plain = has_gradient(Exact(logits))
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
@@ -96,7 +98,7 @@ def _choose_view(logits: nn.Module, x: Tensor, *, is_random: bool) -> tuple[Froz
     if bpda.masks:
         reason = f"The model hides its gradient by {' and '.join(sorted(bpda.masks))}, so the attacks bridged that."
     elif (helped & ~plain).any():
-        reason = "The model's gradient is zero or not finite in eps_indices, so the attacks followed a repaired one."
+        reason = "The model's gradient is zero or not finite in places, so the attacks followed a repaired one."
     if is_random:
         return EOT(bpda if reason else Exact(logits), _DRAWS), reason
     return bpda if reason else None, reason
