@@ -180,7 +180,7 @@ def demo(out: str | Path, *, device: Device = None, progress: bool | None = None
     return study(
         load_dataset(phantoms, progress=progress),
         dict.fromkeys(THESIS_METHODS, Choices(epochs=8))
-        | {"arub": Choices(epochs=12, batch_size=16), "ibp": Choices(epochs=40)},
+        | {"arub": Choices(epochs=12, batch_size=16, augment="none"), "ibp": Choices(epochs=40)},
         Threat(4 / 255),
         repeats=1,
         audit_eps=[levels / 255 for levels in (1, 2, 4)],
