@@ -3,9 +3,11 @@ import os
 import shutil
 import subprocess
 import sys
+import uuid
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 import medrobust as mr
 from medrobust.engine import Exact, InferenceOptimiser, compiling
@@ -102,3 +104,17 @@ def test_a_compiled_half_precision_run_learns_on_a_gpu(method, phantoms, monkeyp
     on_gpu, on_cpu = (attack_only(model, phantoms, "2/255,4/255", device=device).summary for device in ("cuda", "cpu"))
     assert on_gpu.value[0] > 0.7
     assert (on_gpu.value - on_cpu.value).abs().max() <= 0.05
+
+
+@needs_compiler
+def test_kernels_for_one_instruction_set_are_not_reused_for_another(monkeypatch):
+    def cache_hits(capability):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+        torch.compiler.reset()
+        before = counters["inductor"]["fxgraph_cache_hit"]
+        [found] = compiling.Compiled()(lambda inputs: [inputs[0] + 1], torch.nn.Identity(), [torch.zeros(3)])
+        assert found.tolist() == [1, 1, 1]
+        return counters["inductor"]["fxgraph_cache_hit"] - before
+
+    one, other = f"{uuid.uuid4()}", f"{uuid.uuid4()}"  # names that no earlier run has left in the cache
+    assert [cache_hits(one), cache_hits(one), cache_hits(other)] == [0, 1, 0]

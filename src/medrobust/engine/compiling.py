@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +27,7 @@ class Compiled:
             try:
                 if self._graph is not None:
                     return self._run(self._graph, inputs)
-                with warnings.catch_warnings(action="ignore"):
+                with warnings.catch_warnings(action="ignore"), _cached_by_instruction_set():
                     self._graph = _compile(function, inputs, model)
                     return self._run(self._graph, inputs)
             except torch.OutOfMemoryError:
@@ -41,6 +42,12 @@ class Compiled:
         # cuDNN takes seconds to time its kernels for each new shape, which only a compiled run repays.
         with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False), autotuned():
             return graph([tensor.detach() for tensor in inputs])
+
+
+def _cached_by_instruction_set() -> Any:
+    """PyTorch's disk cache would hand AVX-512 kernels to an AVX2 process, which then crashes or computes wrongly."""
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=config.cache_key_tag + torch.backends.cpu.get_cpu_capability())
 
 
 def _compile(function: Flat, inputs: Sequence[Tensor], model: nn.Module) -> Flat:
